@@ -1,0 +1,44 @@
+"""What a row that got no answer turns into."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+FailureKind = Literal[
+    "invalid_request", "invalid_output", "timeout", "engine_crash", "server_error"
+]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One row's failure.
+
+    Attributes:
+        example: The input element, untouched.
+        kind: `invalid_request`, `invalid_output`, `timeout`, `engine_crash` or `server_error`.
+        message: The cause.
+        attempts: How many times the row was sent; 0 if it was refused before that.
+        raw: The model's text for `invalid_output`, else the server's error reply, if any.
+    """
+
+    example: Any
+    kind: FailureKind
+    message: str
+    attempts: int = 0
+    raw: str | None = None
+
+
+class RowFault(Exception):
+    """Carries one row's failure up to the layer that knows the row. Users never see it."""
+
+    def __init__(self, kind: FailureKind, message: str, raw: str | None = None) -> None:
+        super().__init__(kind, message, raw)
+        self.kind, self.message, self.raw = kind, message, raw
+
+    def as_failure(self, example: Any, attempts: int) -> Failure:
+        raw = None if self.raw is None else _encodable(self.raw)
+        return Failure(example, self.kind, _encodable(self.message), attempts, raw)
+
+
+def _encodable(text: str) -> str:
+    # Beam's coders and sinks raise on a lone surrogate, which would fail the whole bundle.
+    return text.encode(errors="backslashreplace").decode()

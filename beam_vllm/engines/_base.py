@@ -1,0 +1,115 @@
+"""What every engine recipe provides. Recipes are data: they start and stop nothing."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from beam_vllm._types.errors import ConfigError
+from beam_vllm._types.fields import FIELDS, PROMPT_FIELD, Json, Route
+
+# The supervisor fills these in, wherever they stand in a launch's argv or environment.
+SOCKET = "{socket}"  # The path of a Unix socket, ending in ".sock".
+PORT = "{port}"  # A free loopback port, for engines that cannot use a socket.
+SPARE_PORT = "{spare_port}"  # Another, for an engine's own use.
+API_KEY = "{api_key}"  # A random key, which every request then carries.
+FOLDER = "{folder}"  # The server's private folder, which holds the launch's files.
+
+FEATURES = frozenset(
+    {"completions", "chat", "embeddings", "select", "token_ids", "images", "adapters"}
+    | {"chat_template", "schema", "json_object", "regex", "choices", "grammar", "structural_tag"}
+)
+_CONSTRAINT_FEATURES = {
+    "json": "schema",
+    "json_object": "json_object",
+    "regex": "regex",
+    "choice": "choices",
+    "grammar": "grammar",
+    "structural_tag": "structural_tag",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a handler asks of its server."""
+
+    model: str
+    flags: Mapping[str, Any] = field(default_factory=dict)  # Names have dashes inside, none before.
+    purpose: Literal["generate", "embed"] = "generate"
+    chat_template: str | None = None  # The template's text.
+    adapters: Mapping[str, str] = field(default_factory=dict)
+    media_domains: tuple[str, ...] = ()
+    gpus: tuple[str, ...] = ()  # Those visible on this machine.
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to start a server. Equal launches share one server."""
+
+    argv: tuple[str, ...]
+    env: Mapping[str, str] = field(default_factory=dict)
+    default_env: Mapping[str, str] = field(default_factory=dict)  # The user's own values win.
+    files: Mapping[str, bytes] = field(default_factory=dict)  # Written into FOLDER.
+    health_path: str = "/health"  # Answers 200 once the server is ready.
+    slots: int = 1024  # How many requests the engine works on at once, at most.
+    gpus: tuple[str, ...] = ()  # Those that it takes.
+    gpu_fraction: float | None = None  # Its share of their memory; None means all of it.
+    progress_metrics: tuple[str, ...] = ()  # Counters in /metrics that move while it works.
+    waiting_metric: str | None = None  # The gauge in /metrics of queued requests.
+    install_hint: str = ""
+
+
+class Engine:
+    """The base of the recipes. Bodies reach it in vLLM's spelling."""
+
+    features: frozenset[str] = FEATURES
+    """What this engine can do. Anything else is refused by name."""
+
+    _fields: ClassVar[Mapping[Route, frozenset[str]]] = FIELDS
+
+    def __init__(self, *, python: str | None = None) -> None:
+        self._python = None if python is None else str(python)
+
+    def __repr__(self) -> str:
+        return type(self).__name__
+
+    @property
+    def _interpreter(self) -> str:
+        return self._python or sys.executable
+
+    def _launch(self, settings: Settings) -> Launch:
+        """Runs on the worker."""
+        raise NotImplementedError
+
+    def _check_settings(self, settings: Settings) -> None:
+        """Runs when the handler is built, so it knows neither the GPUs nor the template."""
+
+    def _served_name(self, settings: Settings) -> str:
+        """The `model` that requests name."""
+        name = settings.flags.get("served-model-name") or settings.model
+        return str(name[0] if isinstance(name, list | tuple) else name)
+
+    def _spell(self, route: Route, body: Json) -> Json:
+        """Rewrites a checked body, which it may change in place, as this engine spells it."""
+        return body
+
+    def _require(self, feature: str) -> None:
+        if feature not in self.features:
+            raise self._refusal(feature)
+
+    def _refusal(self, name: str) -> ConfigError:
+        return ConfigError(
+            f'The {self!r} engine does not support "{name}". Leave it out, or use another engine.'
+        )
+
+    def _translate(self, route: Route, body: Json) -> Json:
+        """The body to send; raises ConfigError for whatever this engine would ignore."""
+        for name in body.keys() - self._fields[route]:
+            if name not in ("model", "structured_outputs", PROMPT_FIELD[route]):
+                raise self._refusal(name)
+        for kind in body.get("structured_outputs", ()):
+            if kind in _CONSTRAINT_FEATURES:
+                self._require(_CONSTRAINT_FEATURES[kind])
+            elif "structured_outputs" not in self._fields[route]:
+                raise self._refusal(f"structured_outputs.{kind}")
+        return self._spell(route, body)

@@ -1,0 +1,66 @@
+"""A server that is already running, or a hosted API."""
+
+import re
+from urllib.parse import urlsplit
+
+from beam_vllm._types.errors import ConfigError
+from beam_vllm._types.fields import Json, Route
+from beam_vllm.engines._base import Engine, Settings
+from beam_vllm.engines._openai import OpenAIDialect
+
+
+class Endpoint(Engine):
+    """An OpenAI-compatible server that is never started or stopped from here.
+
+    Args:
+        base_url: As for openai's client, such as "http://localhost:8000/v1".
+        api_key_env: The name of the environment variable that holds the key on the workers.
+        dialect: The engine behind the URL, such as `VLLM()`. It decides which fields are
+            allowed and how they are spelled. The default is OpenAI's own API.
+    """
+
+    def __init__(
+        self, base_url: str, api_key_env: str | None = None, *, dialect: Engine | None = None
+    ) -> None:
+        super().__init__()
+        url = urlsplit(str(base_url))
+        if url.username or url.password or url.query:
+            raise ConfigError(
+                "base_url must hold no credentials or query, as it enters the job graph. "
+                "Put the key in an environment variable, and name that in api_key_env."
+            )
+        if url.scheme not in ("http", "https") or not url.hostname:
+            raise ConfigError(f'base_url must look like "http://host:8000/v1", not {base_url!r}.')
+        if api_key_env is not None and not re.fullmatch(r"[A-Za-z_]\w*", api_key_env):
+            raise ConfigError(
+                'api_key_env takes the name of an environment variable, such as "OPENAI_API_KEY", '
+                "and not the key itself."
+            )
+        if not isinstance(dialect, Engine | None):
+            raise ConfigError("dialect must be an engine, such as beam_vllm.engines.VLLM().")
+        self._base_url = str(base_url).rstrip("/") + ("" if url.path.strip("/") else "/v1")
+        self._api_key_env = api_key_env
+        self._dialect = dialect or _UnknownServer()
+        self.features = self._dialect.features - {"chat_template"}
+
+    def _check_settings(self, settings: Settings) -> None:
+        if unused := sorted(settings.flags.keys() - {"served-model-name"}):
+            raise ConfigError(
+                f"An Endpoint is already running, so vllm_server_kwargs {unused} would have no "
+                "effect. Remove them, and pass them to that server instead."
+            )
+
+    def _require(self, feature: str) -> None:
+        self._dialect._require(feature)
+        super()._require(feature)
+
+    def _translate(self, route: Route, body: Json) -> Json:
+        return self._dialect._translate(route, body)
+
+
+class _UnknownServer(OpenAIDialect):
+    def _refusal(self, name: str) -> ConfigError:
+        return ConfigError(
+            f'The Endpoint engine does not support "{name}" on a plain OpenAI API. Leave it out, '
+            "or name the server's engine, as in Endpoint(..., dialect=VLLM())."
+        )

@@ -1,0 +1,82 @@
+"""Server flags: from a dict to a command line."""
+
+import json
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from beam_vllm._types.errors import ConfigError, brief
+
+
+def normalize(flags: Mapping[str, Any] | None) -> dict[str, Any]:
+    """One spelling and one order, so that equal flags find the same server."""
+    if not isinstance(flags, Mapping | None):
+        raise ConfigError(
+            f'vllm_server_kwargs must be a dict, such as {{"max-model-len": 8192}}, '
+            f"not {brief(flags)}."
+        )
+    normal = {}
+    for name, value in (flags or {}).items():
+        head, dot, path = str(name).lstrip("-").partition(".")
+        normal[head.replace("_", "-") + dot + path] = value
+    to_argv(normal)
+    return dict(sorted(normal.items()))
+
+
+def to_argv(flags: Mapping[str, Any], *, negatable: bool = False) -> list[str]:
+    """None and True give a bare flag. False gives `--no-flag` if `negatable`, else nothing."""
+    argv = []
+    for name, value in flags.items():
+        if "." in name and value is not None:
+            argv += [f"--{name}", _word(name, value)]
+        elif value is None or value is True:
+            argv.append(f"--{name}")
+        elif value is False:
+            if negatable:
+                argv.append(f"--{name[3:]}" if name.startswith("no-") else f"--no-{name}")
+        elif isinstance(value, list | tuple):
+            if value:
+                argv += [f"--{name}", *(_word(name, item) for item in value)]
+        else:
+            argv += [f"--{name}", _word(name, value)]
+    return argv
+
+
+def _word(name: str, value: Any) -> str:
+    if isinstance(value, str | os.PathLike):
+        return str(value)
+    try:
+        return json.dumps(value, sort_keys=True)
+    except TypeError:
+        raise ConfigError(
+            f'vllm_server_kwargs["{name}"] is {brief(value)}. '
+            "Use a string, number, bool, list, dict or None."
+        ) from None
+
+
+def refuse_owned(flags: Mapping[str, Any], owned: Collection[str]) -> None:
+    for name in flags:
+        if name in owned:
+            raise ConfigError(
+                f'Remove "{name}" from vllm_server_kwargs: the handler chooses the model and a '
+                "private address itself. To reach the server, use handler.client()."
+            )
+
+
+def number(flags: Mapping[str, Any], *names: str) -> float | None:
+    """The positive number that the first of these flags holds, if one is set."""
+    for name in names:
+        if name in flags:
+            try:
+                if (value := float(flags[name])) > 0:
+                    return value
+            except (TypeError, ValueError):
+                pass
+            raise ConfigError(
+                f'vllm_server_kwargs["{name}"] must be a positive number, not {flags[name]!r}.'
+            )
+    return None
+
+
+def count(flags: Mapping[str, Any], *names: str, default: int) -> int:
+    return int(number(flags, *names) or default)
