@@ -1,0 +1,132 @@
+"""Finds, opens and removes files on any Beam filesystem."""
+
+import bz2
+import contextlib
+import difflib
+import glob
+import gzip
+import lzma
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+from apache_beam.io.filesystem import CompressionTypes
+from apache_beam.io.filesystems import FileSystems
+
+from beam_vllm.io._settings import InputError
+
+# Beam's own decompression takes a truncated archive for a short file, which would lose rows.
+_DECOMPRESSORS: dict[bytes, Any] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+
+
+def is_local(path: str) -> bool:
+    return FileSystems.get_scheme(path) is None
+
+
+def extension(path: str) -> str:
+    """The lower-case extension that tells the format: `csv` for `Reviews.CSV.gz`."""
+    name = re.sub(r"\.(gz|gzip|bz2|xz)$", "", os.path.basename(path).strip().lower())
+    return os.path.splitext(name)[1].lstrip(".").strip()
+
+
+def beside(path: str, name: str) -> str:
+    """The path of a file called `name` in the same folder."""
+    return path[: len(path) - len(os.path.basename(path))] + name
+
+
+def find_files(patterns: Sequence[str]) -> list[str]:
+    """The files of each pattern in turn, sorted by name. None is listed twice."""
+    found: dict[str, str] = {}
+    for pattern in patterns:
+        for path in _find_local(pattern) if is_local(pattern) else _find_remote(pattern):
+            found.setdefault(os.path.abspath(path) if is_local(path) else path, path)
+    return list(found.values())
+
+
+def _find_local(pattern: str) -> list[str]:
+    pattern = os.path.expanduser(pattern)
+    if os.path.isfile(pattern):
+        return [pattern]
+    if os.path.isdir(pattern):
+        example = os.path.join(pattern, "*.csv")
+        raise InputError(f"{pattern} is a folder. Name its files with a glob such as '{example}'.")
+    if os.path.exists(pattern) or pattern == "-":
+        raise InputError(f"{pattern} is a stream, which cannot be read twice. Save it to a file.")
+    paths = sorted(path for path in glob.glob(pattern, recursive=True) if os.path.isfile(path))
+    if paths:
+        return paths
+    folder, name = os.path.split(pattern)
+    neighbours = {os.path.basename(p).lower(): p for p in glob.glob(_any_file_in(folder))}
+    close = difflib.get_close_matches(name.lower(), neighbours, n=1)
+    hint = f" Did you mean {neighbours[close[0]]}?" if close else ""
+    raise InputError(f"No file matches {pattern}.{hint}")
+
+
+def _any_file_in(folder: str) -> str:
+    return os.path.join(glob.escape(folder), "*")
+
+
+def _find_remote(pattern: str) -> list[str]:
+    try:
+        paths = _match(pattern)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot list {pattern}: {error}") from error
+    if not paths:
+        raise InputError(f"No file matches {pattern}.")
+    return paths
+
+
+def _match(pattern: str) -> list[str]:
+    files = FileSystems.match([pattern])[0].metadata_list
+    return sorted(file.path for file in files if not file.path.endswith("/"))
+
+
+def open_plain(path: str) -> IO[bytes]:
+    return FileSystems.open(path, compression_type=CompressionTypes.UNCOMPRESSED)
+
+
+def create_plain(path: str) -> IO[bytes]:
+    return FileSystems.create(path, compression_type=CompressionTypes.UNCOMPRESSED)
+
+
+@contextlib.contextmanager
+def open_input(path: str) -> Iterator[IO[bytes]]:
+    """Opens a file, decompressed if its first bytes say so, whatever its name."""
+    try:
+        with contextlib.ExitStack() as stack:
+            stream = stack.enter_context(open_plain(path))
+            start = stream.read(10)
+            stream.seek(0)
+            for signature, decompress in _DECOMPRESSORS.items():
+                if re.match(signature, start):
+                    stream = stack.enter_context(decompress(stream))
+            yield stream
+    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is damaged or cut short ({error}). Copy it again.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def remove_file(path: str) -> None:
+    """Removes a file if it is there."""
+    if is_local(path):
+        # Beam would take brackets in the path for a glob.
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(path)
+    elif FileSystems.exists(path):
+        FileSystems.delete([path])
+
+
+def remove_folder(folder: str) -> None:
+    """Removes a folder with all that is in it, if it is there."""
+    if is_local(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+    elif paths := _match(FileSystems.join(folder, "**")):
+        FileSystems.delete(paths)

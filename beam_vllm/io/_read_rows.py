@@ -1,0 +1,84 @@
+"""The PTransform that reads rows."""
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import apache_beam as beam
+
+from beam_vllm._types.errors import ConfigError
+from beam_vllm._types.failure import Failure
+from beam_vllm.io._paths import find_files
+from beam_vllm.io._read_file import read_file
+from beam_vllm.io._row import Row
+from beam_vllm.io._settings import ReadSettings
+
+Path = str | os.PathLike[str]
+
+
+class ReadRows(beam.PTransform):
+    """Reads text, CSV, TSV, JSON Lines, JSON or Parquet files. Unpacks to `rows, failures`.
+
+    Each row is a `Row`. Each malformed line is a `Failure` that names its file and line. One
+    worker reads each file, so on a cluster follow this with `beam.Reshuffle()`.
+
+    Args:
+        files: A path or glob on any Beam filesystem, or several. Files may be gzipped.
+        columns: Columns that you will use. They help to find a header below a title.
+        limit: Read only this many rows, from the start.
+        input_format: text, csv, tsv, jsonl, json or parquet. By default, the file's extension.
+        encoding: By default UTF-8, UTF-16 or Windows-1252, as the file's bytes show.
+        delimiter: By default a comma, semicolon, tab or bar, as the file shows.
+        header_line: The line of a table's header. With 0, columns are `column_1`, `column_2`, ...
+    """
+
+    def __init__(
+        self,
+        files: Path | Sequence[Path],
+        *,
+        columns: Sequence[str] = (),
+        limit: int | None = None,
+        input_format: str | None = None,
+        encoding: str | None = None,
+        delimiter: str | None = None,
+        header_line: int | None = None,
+    ) -> None:
+        super().__init__()
+        patterns = [files] if isinstance(files, str | os.PathLike) else files
+        if not patterns:
+            raise ConfigError("ReadRows was given no files.")
+        if limit is not None and limit < 1:
+            raise ConfigError(f"limit is {limit}; it must be 1 or more.")
+        self._patterns = [os.fspath(pattern) for pattern in patterns]
+        self._limit = limit
+        names = (columns,) if isinstance(columns, str) else tuple(columns)
+        self._settings = ReadSettings(input_format, encoding, delimiter, header_line, names)
+
+    def expand(self, begin: Any) -> tuple[beam.PCollection, beam.PCollection]:
+        files = list(enumerate(find_files(self._patterns)))
+        # A limit counts across files, so one worker then reads them all.
+        groups = [files] if self._limit else [[file] for file in files]
+        items = (
+            begin
+            | "Files" >> beam.Create(groups)
+            | "Read"
+            >> beam.FlatMap(_read_group, self._settings, self._limit).with_output_types(Any)
+        )
+        # Filters, because the Dask runner ignores output tags.
+        return items | "Rows" >> beam.Filter(_is_row), items | "Failures" >> beam.Filter(
+            _is_failure
+        )
+
+
+def _read_group(files: Any, settings: ReadSettings, limit: int | None) -> Iterator[Any]:
+    items = (item for number, path in files for item in read_file(path, settings, number))
+    return itertools.islice(items, limit)
+
+
+def _is_row(item: Any) -> bool:
+    return isinstance(item, Row)
+
+
+def _is_failure(item: Any) -> bool:
+    return isinstance(item, Failure)

@@ -1,0 +1,88 @@
+"""A row of an input file, and the rule by which two column names are the same."""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+from beam_vllm._types.failure import Failure
+
+MAX_ROW_CHARS = 32_000_000
+MAX_NESTING = 64
+TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
+
+_KEPT_RAW_CHARS = 100_000
+
+
+@functools.lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    """Drops what people vary in a column's name: case, spaces, dashes and underscores."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def columns_like(name: str, columns: Iterable[str]) -> list[str]:
+    """The column with exactly this name, or else all whose names fold to the same."""
+    similar = [column for column in columns if fold(column) == fold(name)]
+    return [name] if name in similar else similar
+
+
+def unused_name(name: str, taken: Iterable[str]) -> str:
+    """`name`, or the first of `name_2`, `name_3`, ... that no taken name resembles."""
+    folded = {fold(other) for other in taken}
+    candidate, number = name, 1
+    while fold(candidate) in folded:
+        number += 1
+        candidate = f"{name}_{number}"
+    return candidate
+
+
+class Row(dict[str, Any]):
+    """A dict of one row's cells that remembers where it came from.
+
+    `row["review text"]` also finds a column saved as `Review_Text`.
+
+    Attributes:
+        file: The path of the file that held the row.
+        line: The line on which the row starts; in Parquet, its number. The first is 1.
+        position: Sorts rows into input order, across files.
+    """
+
+    __slots__ = ("file", "line", "position")
+
+    def __init__(
+        self,
+        cells: Any = (),
+        file: str = "",
+        line: int = 0,
+        position: tuple[int, int] = (0, 0),
+    ) -> None:
+        super().__init__(cells)
+        self.file = file
+        self.line = line
+        self.position = position
+
+    def __missing__(self, name: str) -> Any:
+        matches = columns_like(name, self) if isinstance(name, str) else []
+        if len(matches) != 1:
+            raise KeyError(name)
+        return self[matches[0]]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Row, (dict(self), self.file, self.line, self.position)
+
+
+def unreadable(file: str, line: int, reason: str, raw: str | None = None) -> Failure:
+    """The failure of a line that gives no row. It keeps the line's text, so nothing is lost."""
+    if raw is not None:
+        raw = raw[:_KEPT_RAW_CHARS].rstrip("\n")
+        raw = raw.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+    message = f"{file}, line {line}: {reason}"
+    return Failure(Row((), file, line), "invalid_request", message, raw=raw)

@@ -1,0 +1,72 @@
+"""Writes Parquet under one schema, settled from all rows before any file is opened."""
+
+from collections.abc import Iterable, Mapping
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from beam_vllm.io._census import Census
+from beam_vllm.io._entry import Entry, to_text
+from beam_vllm.io._write_formats import with_added
+
+_ROW_GROUP_BYTES = 32 << 20
+_BATCH_ROWS = 256
+_TOKEN_COLUMNS = ("prompt_tokens", "completion_tokens")
+# A column whose values fit none of these is text, with lists and objects as JSON.
+_TYPE_OF_KINDS = (
+    ({"bool"}, pa.bool_()),
+    ({"int", "long"}, pa.int64()),
+    ({"int", "float"}, pa.float64()),
+    ({"bytes"}, pa.binary()),
+    ({"vector"}, pa.list_(pa.float64())),
+)
+
+
+def write_parquet(
+    file: IO[bytes], entries: Iterable[Entry], census: Census, declared: Mapping[str, pa.DataType]
+) -> None:
+    names = census.added_names()
+    schema = _schema(census, declared)
+    with pq.ParquetWriter(file, schema) as writer:
+        rows: list[dict[str, Any]] = []
+        batches: list[pa.RecordBatch] = []
+        size = 0
+        for entry in entries:
+            rows.append(with_added(entry, names))
+            if len(rows) == _BATCH_ROWS:
+                batches.append(_to_batch(rows, schema))
+                rows, size = [], size + batches[-1].nbytes
+            if size >= _ROW_GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(batches))
+                batches, size = [], 0
+        if rows or batches:
+            writer.write_table(pa.Table.from_batches([*batches, _to_batch(rows, schema)]))
+
+
+def _schema(census: Census, declared: Mapping[str, pa.DataType]) -> pa.Schema:
+    types = {
+        name: declared[name] if name in declared else _type_of(census.cells[name].kinds)
+        for name in census.cell_names()
+    }
+    for name, free_name in census.added_names().items():
+        kinds = {"int"} if name in _TOKEN_COLUMNS else census.added[name].kinds
+        types[free_name] = _type_of(kinds)
+    return pa.schema(types)
+
+
+def _type_of(kinds: set[str]) -> pa.DataType:
+    return next((type_ for fit, type_ in _TYPE_OF_KINDS if kinds and kinds <= fit), pa.string())
+
+
+def _to_batch(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.RecordBatch:
+    columns = []
+    for field in schema:
+        values = [row.get(field.name) for row in rows]
+        if field.type == pa.string():
+            values = [
+                None if value is None else to_text(value).encode(errors="backslashreplace")
+                for value in values
+            ]
+        columns.append(pa.array(values, field.type))
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
