@@ -30,6 +30,9 @@ class Failure:
 class RowFault(Exception):
     """Carries one row's failure up to the layer that knows the row. Users never see it."""
 
+    # An invalid answer was paid for all the same.
+    prompt_tokens = completion_tokens = 0
+
     def __init__(self, kind: FailureKind, message: str, raw: str | None = None) -> None:
         super().__init__(kind, message, raw)
         self.kind, self.message, self.raw = kind, message, raw

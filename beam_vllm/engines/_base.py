@@ -93,6 +93,9 @@ class Engine:
         """Rewrites a checked body, which it may change in place, as this engine spells it."""
         return body
 
+    def _takes(self, route: Route, name: str) -> bool:
+        return name in self._fields[route]
+
     def _require(self, feature: str) -> None:
         if feature not in self.features:
             raise self._refusal(feature)

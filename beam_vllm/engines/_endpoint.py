@@ -50,6 +50,9 @@ class Endpoint(Engine):
                 "effect. Remove them, and pass them to that server instead."
             )
 
+    def _takes(self, route: Route, name: str) -> bool:
+        return self._dialect._takes(route, name)
+
     def _require(self, feature: str) -> None:
         self._dialect._require(feature)
         super()._require(feature)

@@ -1,0 +1,75 @@
+"""An engine's output, boiled down to its cause and a hint."""
+
+import re
+import shlex
+from collections.abc import Sequence
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_PREFIX = re.compile(r"^(\([^)]*pid=\d+\) ?)?([A-Z]+ [\d-]+ [\d:]+ \[[^\]]*\] ?)?")
+_ERROR = re.compile(
+    r"^[\w.]*(Error|Exception)\b.*: |^\s+Value error, |\berror: |: No module named", re.ASCII
+)
+_SECRET_FLAG = re.compile(r"--.*(-token|api-key)$")
+
+_NOT_INSTALLED = re.compile(r"No module named|No such file or directory: .*cannot be run")
+# The first match wins, so a narrow cause stands before a wide one.
+_HINTS = (
+    (
+        r"unrecognized arguments|invalid choice|invalid \S+ value|error: argument|invalid argument",
+        "The engine refused a flag. Check the names and values in vllm_server_kwargs.",
+    ),
+    (
+        r"out of memory|OutOfMemory|KV cache (is needed|memory)|No available memory|Free memory"
+        r"|Available memory on node|exit status -9",
+        "It ran out of memory. In vllm_server_kwargs, lower max-model-len or max-num-seqs, "
+        "adjust gpu-memory-utilization, or raise tensor-parallel-size; or use a smaller model.",
+    ),
+    (
+        r"gated repo|GatedRepo|is restricted",
+        "The model is gated. Accept its licence on huggingface.co, and set HF_TOKEN on the worker.",
+    ),
+    (
+        r"trust[_-]remote[_-]code",
+        "The model runs its own code. If you trust it, pass "
+        'vllm_server_kwargs={"trust-remote-code": True}.',
+    ),
+    (
+        r"valid model identifier|Repository ?Not ?Found|Invalid repository ID|Repo id must"
+        r"|couldn't connect to|Can't load the configuration|40[134] (Client Error|Forbidden)",
+        "The model was not found. Check its name or path, and that the worker can reach the hub; "
+        "a private or gated model needs HF_TOKEN.",
+    ),
+    (
+        r"Failed to infer device type|libcuda\.so|No CUDA GPUs|driver .* too old",
+        "This build of the engine needs a GPU and a recent driver, and found none that it can "
+        "use. Attach one, or install a CPU build.",
+    ),
+)
+
+
+def clean_lines(output: str) -> list[str]:
+    lines = (_PREFIX.sub("", line).rstrip() for line in _COLOUR.sub("", output).splitlines())
+    return [line[:1000] for line in lines if line]
+
+
+def cause(output: str) -> str:
+    """The distinct error lines; the last line alone usually says only "see above"."""
+    lines = clean_lines(output)
+    errors = list(dict.fromkeys(line for line in lines if _ERROR.search(line)))
+    if len(errors) > 6:
+        errors = errors[:3] + errors[-3:]
+    return "\n".join(f"  {line}" for line in errors or lines[-12:] or ["(no output)"])
+
+
+def command_line(argv: Sequence[str]) -> str:
+    shown = (
+        "***" if _SECRET_FLAG.match(before) and not word.startswith("--") else word
+        for before, word in zip(["", *argv], argv, strict=False)
+    )
+    return shlex.join(shown)
+
+
+def hint(evidence: str, install_hint: str) -> str:
+    if _NOT_INSTALLED.search(evidence):
+        return f"The engine, or a package that it needs, is not installed. {install_hint}".strip()
+    return next((text for pattern, text in _HINTS if re.search(pattern, evidence, re.I)), "")

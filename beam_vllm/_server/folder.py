@@ -1,0 +1,120 @@
+"""The private folder through which a server's users and its supervisor talk."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import stat
+import tempfile
+import time
+from pathlib import Path
+from typing import Literal
+
+from beam_vllm._server.address import Address
+from beam_vllm._types.errors import EngineError
+from beam_vllm.engines._base import Launch
+
+# A socket's path holds 103 bytes on some systems, and vLLM adds 37 to the server's folder.
+_LONGEST_HOME = 48
+
+
+@dataclasses.dataclass(frozen=True)
+class State:
+    generation: int = 0
+    phase: Literal["waiting", "starting", "ready", "stopped", "crashed", "failed"] = "stopped"
+    message: str = ""
+    address: Address | None = None
+    log_start: int = 0  # Where this generation's output begins.
+    changed_at: float = 0.0
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.log = path / "engine.log"
+        self.claim = path / "gpus.json"
+        # Shared locks, held by each process that...
+        self.users = path / "users.lock"  # ...has a lease
+        self.busy = path / "busy.lock"  # ...has work for the engine now
+        self.pinned = path / "pinned.lock"  # ...has handler.client() open
+        # Exclusive locks.
+        self.control = path / "control.lock"  # Around the choice to start a supervisor.
+        self.supervisor = path / "supervisor.lock"
+        self.engine = path / "engine.lock"  # Held until the engine's process group is gone.
+        # Signals, given by touching the file.
+        self.wanted = path / "wanted"  # Another server waits for this one's GPUs.
+        self.progress = path / "progress"  # Some process got an answer.
+
+    @classmethod
+    def of(cls, launch: Launch) -> "Folder":
+        path = home() / _identity(launch)
+        path.mkdir(mode=0o700, exist_ok=True)
+        return cls(path)
+
+    def condemned(self, generation: int) -> Path:
+        return self.path / f"condemned-{generation}"
+
+    def read(self) -> State:
+        try:
+            fields = json.loads((self.path / "state.json").read_text())
+        except (FileNotFoundError, ValueError):
+            return State()
+        return State(**{**fields, "address": fields["address"] and Address(**fields["address"])})
+
+    def write(self, state: State) -> None:
+        fields = dataclasses.asdict(state) | {"changed_at": time.time()}
+        draft = self.path / "state.draft"
+        draft.write_text(json.dumps(fields))
+        draft.replace(self.path / "state.json")
+
+    def log_size(self) -> int:
+        return self.log.stat().st_size if self.log.exists() else 0
+
+    def log_tail(self, start: int, most: int = 200_000) -> str:
+        try:
+            with self.log.open("rb") as file:
+                file.seek(max(start, self.log_size() - most))
+                return file.read().decode(errors="replace")
+        except FileNotFoundError:
+            return ""
+
+
+def touched_at(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except FileNotFoundError:
+        return 0.0
+
+
+def home() -> Path:
+    """TMPDIR is ignored where possible: it can be long, and differ between processes."""
+    if chosen := os.environ.get("BEAM_VLLM_HOME"):
+        path = Path(chosen).absolute()
+    else:
+        writable = (base for base in ("/tmp", "/var/tmp", "/dev/shm") if os.access(base, os.W_OK))
+        path = Path(next(writable, None) or tempfile.gettempdir(), f"beam-vllm-{os.getuid()}")
+    fix = "Set BEAM_VLLM_HOME to a short path that is yours alone."
+    if len(os.fsencode(path)) > _LONGEST_HOME:
+        raise EngineError(f"{path} is too long to hold a Unix socket. {fix}")
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise EngineError(f"Cannot create {path}: {error.strerror}. {fix}") from None
+    info = path.lstat()
+    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o022:
+        raise EngineError(f"{path} is not a folder that only this user can write to. {fix}")
+    return path
+
+
+def _identity(launch: Launch) -> str:
+    program, *words = launch.argv
+    recipe = [
+        # `python` and `python3` of one environment are one program.
+        os.path.dirname(program),
+        os.path.realpath(program) if os.sep in program else program,
+        [os.path.abspath(word) if os.path.exists(word) else word for word in words],
+        sorted(launch.env.items()),
+        sorted((name, hashlib.sha256(data).hexdigest()) for name, data in launch.files.items()),
+        launch.gpus,
+    ]
+    return hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:16]

@@ -1,0 +1,193 @@
+"""The process that owns one start of an engine, and clears it away when that is over.
+
+It is started by whichever user finds none running, and is handed the supervisor lock. A restart
+is a new supervisor, so the same path serves a first start, a crash and a killed supervisor.
+"""
+
+import dataclasses
+import os
+import pickle
+import secrets
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from beam_vllm._server import diagnosis, locks, turns
+from beam_vllm._server.address import Address
+from beam_vllm._server.folder import Folder, touched_at
+from beam_vllm._server.process_group import GRACE_SECONDS, ProcessGroup
+from beam_vllm.engines._base import API_KEY, FOLDER, PORT, SOCKET, SPARE_PORT, Launch
+
+_TICK_SECONDS = 0.05
+_LINGER_SECONDS = 2  # Bridges the gap when a runner replaces one SDK process with another.
+_IDLE_SECONDS = 1  # Longer than the gap between two bundles.
+_PINNED_SECONDS = 10
+_LONGEST_TMPDIR = 50
+
+
+class _Unneeded(Exception):
+    """The last user has gone, or the supervisor was told to stop."""
+
+
+class _CannotStart(Exception):
+    pass
+
+
+class Supervisor:
+    def __init__(self, folder: Folder, launch: Launch, startup_timeout: float) -> None:
+        self._folder, self._launch, self._startup_timeout = folder, launch, startup_timeout
+        self._state = folder.read()
+        self._engine_lock = locks.FileLock(folder.engine)
+        self._group: ProcessGroup | None = None
+        self._used_at = time.monotonic()
+        self._terminated = False
+
+    def terminate(self, *_: object) -> None:
+        self._terminated = True
+
+    def run(self) -> None:
+        grace: float = GRACE_SECONDS
+        try:
+            self._wait_for_turn()
+            self._start()
+            if reason := self._serve():
+                self._publish(phase="crashed", message=reason)
+                grace = 0
+            else:
+                self._publish(phase="stopped", message="gave way")
+        except _Unneeded:
+            self._publish(phase="stopped", message="")
+        except _CannotStart as error:
+            self._publish(phase="failed", message=str(error))
+        finally:
+            if self._group:
+                self._group.clear(grace)
+            (self._folder.path / "http.sock").unlink(missing_ok=True)
+            self._folder.condemned(self._state.generation).unlink(missing_ok=True)
+
+    def _publish(self, **changes: Any) -> None:
+        self._state = dataclasses.replace(self._state, **changes)
+        self._folder.write(self._state)
+
+    def _tick(self) -> None:
+        time.sleep(_TICK_SECONDS)
+        if locks.is_held(self._folder.users):
+            self._used_at = time.monotonic()
+        if self._terminated or time.monotonic() - self._used_at > _LINGER_SECONDS:
+            raise _Unneeded
+
+    def _wait_for_turn(self) -> None:
+        while locks.is_held(self._folder.engine):  # A killed supervisor's group is being cleared.
+            self._tick()
+        began = unpinned_at = time.monotonic()
+        while blockers := turns.claim_gpus(self._folder, self._launch, self._engine_lock):
+            if not self._state.message:
+                self._publish(message="waiting for another model to leave the GPU")
+            now = time.monotonic()
+            if not any(locks.is_held(b.pinned) and b.read().phase == "ready" for b in blockers):
+                unpinned_at = now
+            if now - unpinned_at > _PINNED_SECONDS or now - began > self._startup_timeout:
+                raise _CannotStart(
+                    f"Another model is using the GPU, and did not give way in {now - began:.0f} s. "
+                    + turns.ADVICE
+                )
+            self._tick()
+
+    def _start(self) -> None:
+        self._publish(phase="starting", message="")
+        address, argv, env = self._fill_in()
+        self._group = ProcessGroup(self._engine_lock)
+        try:
+            self._group.start(argv, env)
+        except OSError as error:
+            print(f"{type(error).__name__}: {error} cannot be run", flush=True)
+            raise self._failure("could not be launched", argv, address) from None
+        deadline = time.monotonic() + self._startup_timeout
+        while address.health_status() != 200:
+            if (status := self._group.exit_status()) is not None:
+                raise self._failure(f"ended with exit status {status} as it started", argv, address)
+            if time.monotonic() > deadline:
+                late = f"was not ready after {self._startup_timeout:g} s"
+                raise self._failure(late, argv, address, "If it is slow, raise startup_timeout.")
+            self._tick()
+        self._publish(phase="ready", address=address)
+
+    def _fill_in(self) -> tuple[Address, list[str], dict[str, str]]:
+        """Chooses the address, and puts it into the recipe."""
+        launch, path = self._launch, self._folder.path
+        for name, data in launch.files.items():
+            (path / name).write_bytes(data)
+        (path / "http.sock").unlink(missing_ok=True)
+        port, spare_port = _free_ports()
+        values = {
+            SOCKET: str(path / "http.sock"),
+            PORT: port,
+            SPARE_PORT: spare_port,
+            API_KEY: secrets.token_hex(24),
+            FOLDER: str(path),
+        }
+
+        def fill(text: str) -> str:
+            for placeholder, value in values.items():
+                text = text.replace(placeholder, value)
+            return text
+
+        env = {name: fill(value) for name, value in launch.default_env.items()}
+        env |= {"PYTHONUNBUFFERED": "1", **os.environ}
+        env |= {name: fill(value) for name, value in launch.env.items()}
+        if len(env.get("TMPDIR", "")) > _LONGEST_TMPDIR:  # The engine's own sockets go there.
+            env["TMPDIR"] = str(path)
+        recipe = " ".join([*launch.argv, *launch.env.values(), *launch.default_env.values()])
+        origin = "http://localhost" if SOCKET in recipe else f"http://127.0.0.1:{port}"
+        address = Address(
+            base_url=f"{origin}/v1",
+            health_url=origin + launch.health_path,
+            socket=values[SOCKET] if SOCKET in recipe else None,
+            api_key=values[API_KEY] if API_KEY in recipe else None,
+            generation=self._state.generation,
+        )
+        return address, [fill(word) for word in launch.argv], env
+
+    def _failure(self, what: str, argv: list[str], address: Address, hint: str = "") -> Exception:
+        cause = diagnosis.cause(self._folder.log_tail(self._state.log_start))
+        hint = hint or diagnosis.hint(f"{what}\n{cause}", self._launch.install_hint)
+        lines = [
+            f"The engine {what}. {hint}".strip(),
+            f"It said:\n{cause}",
+            f"Command: {diagnosis.command_line(argv)}",
+            f"Full log, on the worker: {self._folder.log}",
+        ]
+        return _CannotStart(address.redact("\n".join(lines)))
+
+    def _serve(self) -> str | None:
+        """Returns how the engine broke, or None when it should give way to another."""
+        assert self._group
+        busy_at = time.monotonic()
+        while (status := self._group.exit_status()) is None:
+            if self._folder.condemned(self._state.generation).exists():
+                return "stopped answering"
+            wanted = time.time() - touched_at(self._folder.wanted) < _IDLE_SECONDS
+            if not wanted or locks.is_held(self._folder.busy):
+                busy_at = time.monotonic()
+            elif time.monotonic() - busy_at > _IDLE_SECONDS:
+                return None
+            self._tick()
+        return f"ended with exit status {status}"
+
+
+def _free_ports() -> tuple[str, str]:
+    with socket.socket() as first, socket.socket() as second:
+        first.bind(("127.0.0.1", 0))
+        second.bind(("127.0.0.1", 0))
+        return str(first.getsockname()[1]), str(second.getsockname()[1])
+
+
+def main() -> None:
+    launch, startup_timeout = pickle.load(sys.stdin.buffer)
+    supervisor = Supervisor(Folder(Path(sys.argv[-1])), launch, startup_timeout)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, supervisor.terminate)
+    supervisor.run()

@@ -1,0 +1,44 @@
+"""Sharing GPUs between servers: side by side if their memory fractions fit, else in turns."""
+
+import json
+
+from beam_vllm._server import locks
+from beam_vllm._server.folder import Folder
+from beam_vllm.engines._base import Launch
+
+ADVICE = (
+    "To keep both models loaded, give each handler a share of the GPU's memory, such as "
+    'vllm_server_kwargs={"gpu-memory-utilization": 0.45}. To run them one after the other, put '
+    "a beam.Reshuffle() between their steps, and close any handler.client() first."
+)
+
+
+def claim_gpus(folder: Folder, launch: Launch, engine_lock: locks.FileLock) -> list[Folder]:
+    """Takes `engine_lock` and the launch's GPUs, or returns the servers that stand in the way."""
+    with locks.holding(folder.path.parent / "gpus.lock"):
+        blockers = _blockers(folder, launch) if launch.gpus else []
+        if not blockers:
+            engine_lock.acquire()
+            claim = {"gpus": launch.gpus, "fraction": launch.gpu_fraction or 1.0}
+            folder.claim.write_text(json.dumps(claim))
+        return blockers
+
+
+def _blockers(folder: Folder, launch: Launch) -> list[Folder]:
+    used = dict.fromkeys(launch.gpus, launch.gpu_fraction or 1.0)
+    neighbours = []
+    for path in folder.path.parent.glob(f"*/{folder.claim.name}"):
+        other = Folder(path.parent)
+        if other.path == folder.path or not locks.is_held(other.engine):
+            continue
+        claim = json.loads(path.read_text())
+        if shared := used.keys() & claim["gpus"]:
+            neighbours.append(other)
+            for gpu in shared:
+                used[gpu] += claim["fraction"]
+    if max(used.values()) > 1 + 1e-9:
+        for other in neighbours:
+            other.wanted.touch()
+        return neighbours
+    # An engine sizes its cache by the memory that is free, so two must not load at once.
+    return [other for other in neighbours if other.read().phase in ("waiting", "starting")]
