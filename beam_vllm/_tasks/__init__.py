@@ -1,0 +1,1 @@
+"""A request becomes an HTTP body, and a reply becomes a result."""

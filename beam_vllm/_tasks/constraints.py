@@ -1,0 +1,165 @@
+"""Structured answers: what the engine is told, and how its answer is checked."""
+
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jsonschema
+import orjson
+import pydantic
+import referencing
+import regex
+
+from beam_vllm._types.errors import ConfigError, brief, did_you_mean
+from beam_vllm._types.fields import Json
+
+# Each way to ask for a constraint, and the kind that it asks for.
+_SPELLINGS = {
+    "schema": "json",
+    "regex": "regex",
+    "choices": "choice",
+    "grammar": "grammar",
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "structural_tag": "structural_tag",
+}
+NAMES = frozenset({*_SPELLINGS, "structured_outputs", "response_format"})
+_KINDS = frozenset({*_SPELLINGS.values(), "json_object"})
+_OPTIONS = frozenset(
+    {"disable_any_whitespace", "disable_additional_properties", "whitespace_pattern"}
+)
+_MATCH_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Constraint:
+    kind: str  # A key of vLLM's `structured_outputs`.
+    value: Any  # A JSON Schema is kept as text, which keeps the order of its properties.
+    model: type[pydantic.BaseModel] | None = None
+    options: tuple[tuple[str, Any], ...] = ()
+
+    def structured_outputs(self) -> Json:
+        value = json.loads(self.value) if self.kind == "json" else self.value
+        return {self.kind: list(value) if self.kind == "choice" else value, **dict(self.options)}
+
+    def parse(self, text: str) -> Any:
+        """The validated value. Any exception means that the text does not fit."""
+        if self.model:
+            return self.model.model_validate_json(text)
+        if self.kind in ("json", "json_object"):
+            value = json.loads(text, parse_constant=_refuse_constant)
+            if self.kind == "json_object" and not isinstance(value, dict):
+                raise ValueError("it is not a JSON object")
+            if self.kind == "json" and (error := next(_validator(self.value)(value), None)):
+                raise ValueError(f"{error.json_path}: {error.message}")
+            return value
+        if self.kind == "regex" and not regex.fullmatch(self.value, text, timeout=_MATCH_SECONDS):
+            raise ValueError(f"it does not match {self.value!r}")
+        if self.kind == "choice" and text not in self.value:
+            raise ValueError(f"it is none of {brief(list(self.value))}")
+        return text
+
+
+def read_constraint(name: str, value: Any) -> Constraint | None:
+    """`name` is one of NAMES."""
+    if name == "response_format":
+        return _from_response_format(value)
+    if name == "structured_outputs":
+        return _from_structured_outputs(value)
+    return _build(_SPELLINGS[name], value, name)
+
+
+def read_choices(value: Any, name: str = "choices") -> tuple[str, ...]:
+    listed = isinstance(value, Sequence) and not isinstance(value, str)
+    if not (listed and value and all(isinstance(choice, str) and choice for choice in value)):
+        raise ConfigError(f"{name} must be a list of texts, none empty, not {brief(value)}.")
+    return tuple(value)
+
+
+def _build(kind: str, value: Any, name: str) -> Constraint:
+    if kind == "json":
+        if isinstance(value, type) and issubclass(value, pydantic.BaseModel):
+            return _from_model(value)
+        return Constraint(kind, _schema_text(value, name))
+    if kind == "choice":
+        return Constraint(kind, read_choices(value, name))
+    if kind == "json_object":
+        return Constraint(kind, True)
+    if not isinstance(value, str) or not value:
+        raise ConfigError(f"{name} must be text, not {brief(value)}.")
+    if kind == "regex":
+        try:
+            regex.compile(value)
+        except regex.error as error:
+            raise ConfigError(f"{name} {value!r} is not a regular expression: {error}.") from None
+    return Constraint(kind, value)
+
+
+@functools.lru_cache(maxsize=256)
+def _from_model(model: type[pydantic.BaseModel]) -> Constraint:
+    try:
+        return Constraint("json", json.dumps(model.model_json_schema()), model)
+    except pydantic.PydanticUserError as error:
+        raise ConfigError(f"{model.__name__} has no JSON Schema: {error}") from None
+
+
+def _schema_text(schema: Any, name: str) -> str:
+    try:
+        loaded = orjson.loads(schema) if isinstance(schema, str) else schema
+        if not isinstance(loaded, dict):
+            raise TypeError
+        text = json.dumps(loaded)
+    except (TypeError, ValueError):
+        raise ConfigError(
+            f"{name} must be a pydantic model or a JSON Schema, not {brief(schema)}."
+        ) from None
+    try:
+        _validator(text)
+    except jsonschema.SchemaError as error:
+        raise ConfigError(f"{name} is not a valid JSON Schema: {error.message}") from None
+    return text
+
+
+@functools.lru_cache(maxsize=256)
+def _validator(schema_text: str) -> Any:
+    schema = json.loads(schema_text)
+    validator = jsonschema.validators.validator_for(schema)
+    validator.check_schema(schema)
+    # An empty registry, so that a $ref to a URL is never fetched.
+    return validator(schema, registry=referencing.Registry()).iter_errors
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+def _from_structured_outputs(value: Any) -> Constraint:
+    given = {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else {}
+    for key in given.keys() - _KINDS - _OPTIONS:
+        nearest = did_you_mean(key, _KINDS | _OPTIONS)
+        raise ConfigError(f'structured_outputs has no field "{key}".{nearest}')
+    kinds = [kind for kind in given.keys() & _KINDS if given[kind] is not False]
+    if len(kinds) != 1:
+        raise ConfigError(f"structured_outputs must be a dict with one of {sorted(_KINDS)}.")
+    plain = _build(kinds[0], given[kinds[0]], f"structured_outputs.{kinds[0]}")
+    options = tuple((key, given[key]) for key in sorted(given.keys() & _OPTIONS))
+    return Constraint(plain.kind, plain.value, plain.model, options)
+
+
+def _from_response_format(value: Any) -> Constraint | None:
+    match value:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return Constraint("json_object", True)
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            return _build("json", schema, "response_format")
+        case {"type": "structural_tag"}:
+            return Constraint("structural_tag", json.dumps(value))
+        case type():
+            return _build("json", value, "response_format")
+    raise ConfigError(f"response_format {brief(value)} is not understood. Use schema= instead.")

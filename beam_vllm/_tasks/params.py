@@ -1,0 +1,116 @@
+"""`inference_args` and a row's own settings, checked and merged."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import openai
+
+from beam_vllm._pump.call import Options
+from beam_vllm._tasks import constraints
+from beam_vllm._types.errors import ConfigError, brief, did_you_mean
+from beam_vllm._types.fields import Json
+
+_CLIENT_ARGUMENTS = frozenset({"extra_body", "extra_headers", "extra_query", "timeout"})
+_ALIASES = {"max_completion_tokens": "max_tokens"}
+# Other libraries' names, too far from the right one for a spelling guess.
+_FOREIGN = {"max_new_tokens": "max_tokens", "max_length": "max_tokens", "num_beams": "n"}
+# Beam's handler took these through extra_body only, and today's vLLM drops them there.
+_RETIRED = frozenset({"best_of"} | {n for n in constraints.NAMES if n.startswith("guided_")})
+_USE_CLIENT = "A pipeline takes whole answers. To stream tokens, use handler.client()."
+_REFUSED = {
+    "stream": _USE_CLIENT,
+    "stream_options": _USE_CLIENT,
+    "model": "The handler names the model; choose a LoRA adapter with adapter=.",
+    "guided_decoding_backend": "The server chooses this now: pass "
+    'vllm_server_kwargs={"structured-outputs-config": {"backend": ...}}.',
+    "guided_whitespace_pattern": 'Put "whitespace_pattern" in structured_outputs.',
+}
+
+
+@dataclass(frozen=True)
+class Params:
+    values: Json = field(default_factory=dict)
+    extra_body: Json = field(default_factory=dict)
+    constraint: constraints.Constraint | None = None
+    options: Options = field(default_factory=Options)
+
+    def overridden(self, given: Mapping[str, Any], known: frozenset[str]) -> "Params":
+        """These settings under `given`, in which None unsets a name."""
+        given = {k: v for k, v in given.items() if not isinstance(v, openai.NotGiven | openai.Omit)}
+        own_extra = _mapping(given, "extra_body")
+        for name in own_extra.keys() & (_RETIRED & known | {"stream"}):
+            given[name] = own_extra.pop(name)
+        values, extra_body = dict(self.values), dict(self.extra_body)
+        asked: dict[str, constraints.Constraint | None] = {}
+        for spelled, value in given.items():
+            name = _ALIASES.get(spelled, spelled)
+            if name in _CLIENT_ARGUMENTS or (name in _REFUSED and not value):
+                continue
+            _check(spelled, name, value, known)
+            extra_body.pop(name, None)
+            if name in constraints.NAMES and "structured_outputs" in known:
+                asked[name] = None if value is None else constraints.read_constraint(name, value)
+            elif value is None:
+                values.pop(name, None)
+            else:
+                values[name] = value
+        if len(wanted := [name for name in asked if asked[name]]) > 1:
+            raise ConfigError(f"An answer can have one constraint only, but got {sorted(wanted)}.")
+        constraint = self.constraint
+        if asked:
+            constraint = asked[wanted[0]] if wanted else None
+            for name in constraints.NAMES:
+                extra_body.pop(name, None)
+        return Params(values, extra_body | own_extra, constraint, _options(self.options, given))
+
+
+def _check(spelled: str, name: str, value: Any, known: frozenset[str]) -> None:
+    if name in _REFUSED:
+        raise ConfigError(f'"{name}" cannot be set here. {_REFUSED[name]}')
+    if name not in known:
+        nearest = did_you_mean(_FOREIGN.get(name, name), known | _CLIENT_ARGUMENTS)
+        raise ConfigError(
+            f'"{spelled}" is not a setting of this handler.{nearest} '
+            "To send a field unchecked, put it in extra_body."
+        )
+    if isinstance(value, float) and not math.isfinite(value):  # JSON would turn it into null.
+        raise ConfigError(f'"{spelled}" must be a finite number, not {value}.')
+
+
+def _mapping(given: Mapping[str, Any], name: str) -> Json:
+    value = given.get(name) or {}
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"{name} must be a dict, not {brief(value)}.")
+    return dict(value)
+
+
+def _options(options: Options, given: Mapping[str, Any]) -> Options:
+    if "timeout" in given:
+        timeout = getattr(given["timeout"], "read", given["timeout"])  # As on an httpx Timeout.
+        options = replace(options, timeout=seconds("timeout", timeout))
+    if headers := _mapping(given, "extra_headers"):
+        options = replace(options, headers=_pairs(dict(options.headers) | headers))
+    if query := _mapping(given, "extra_query"):
+        options = replace(options, query=_pairs(dict(options.query) | query))
+    return options
+
+
+def _pairs(mapping: Json) -> tuple[tuple[str, str], ...]:
+    kept = {k: v for k, v in mapping.items() if not isinstance(v, openai.Omit | None)}
+    return tuple((str(name), str(value)) for name, value in kept.items())
+
+
+def seconds(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise ConfigError(f"{name} must be a positive number of seconds, not {brief(value)}.")
+    return float(value)
+
+
+def positive_int(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise ConfigError(f"{name} must be a whole number, 1 or more, not {brief(value)}.")
+    return int(value)

@@ -1,0 +1,141 @@
+"""A row's prompt, checked and put into plain JSON form."""
+
+import base64
+import io
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pydantic
+from yarl import URL
+
+from beam_vllm._types.errors import ConfigError, brief, describe
+from beam_vllm._types.fields import Json
+
+_WAY_OUT = "Build the prompt from the row with Generate's request_fn, or in an earlier step."
+_SIGNATURES = {
+    b"\x89PNG": "png",
+    b"\xff\xd8\xff": "jpeg",
+    b"GIF8": "gif",
+    b"BM": "bmp",
+    b"II*\0": "tiff",
+    b"MM\0*": "tiff",
+}
+
+
+def text_or_tokens(prompt: Any) -> str | list[int]:
+    if not isinstance(prompt, str):
+        listed = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(listed, list | tuple) or any(type(i) is not int for i in listed):
+            raise ConfigError(
+                f"A prompt must be text or a list of token ids, not {brief(prompt)}. {_WAY_OUT}"
+            )
+        prompt = list(listed)
+    if not prompt:
+        raise ConfigError("The prompt is empty.")
+    return prompt
+
+
+@dataclass(frozen=True)
+class MessageReader:
+    system_prompt: str | None
+    media_domains: tuple[str, ...]
+    read_file: Callable[[str], bytes]
+    require: Callable[[str], None]  # Raises if the engine lacks a feature.
+
+    def messages(self, prompt: Any) -> list[Json]:
+        if isinstance(prompt, str):
+            messages = [{"role": "user", "content": prompt}] if prompt else []
+        elif isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
+            messages = [self._message(message) for message in prompt]
+        else:
+            raise ConfigError(
+                f"A chat prompt must be text or a list of messages, not {brief(prompt)}. {_WAY_OUT}"
+            )
+        if not messages:
+            raise ConfigError("The prompt is empty.")
+        if self.system_prompt and messages[0]["role"] not in ("system", "developer"):
+            messages.insert(0, {"role": "system", "content": self.system_prompt})
+        return messages
+
+    def _message(self, given: Any) -> Json:
+        if isinstance(given, Mapping):
+            message = dict(given)
+        elif isinstance(given, pydantic.BaseModel):  # An earlier answer's message.
+            message = given.model_dump(exclude_none=True)
+        else:
+            message = {name: getattr(given, name, None) for name in ("role", "content")}
+        content = message.get("content")
+        has_content = content is not None or message.get("role") == "assistant"
+        if not isinstance(message.get("role"), str) or not has_content:
+            raise ConfigError(f'A message needs a "role" and a "content", unlike {brief(given)}.')
+        if not isinstance(content, str | None):
+            parts = content if isinstance(content, list | tuple) else [content]
+            message["content"] = [self._part(part) for part in parts]
+        return message
+
+    def _part(self, part: Any) -> Json:
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        if not isinstance(part, Mapping):
+            return self._image(part)
+        if "image" in part:
+            return self._image(part["image"])
+        if "image_url" in part:
+            given = part["image_url"]
+            fields = dict(given) if isinstance(given, Mapping) else {"url": given}
+            image = self._image(fields.get("url"))
+            return {**part, **image, "image_url": fields | image["image_url"]}
+        for name, media in part.items():
+            if str(name).endswith("_url"):
+                self._check_url(str(media.get("url") if isinstance(media, Mapping) else media))
+        return dict(part)
+
+    def _image(self, source: Any) -> Json:
+        if isinstance(source, str) and source.lower().startswith(("http:", "https:", "data:")):
+            url = self._check_url(source)
+        else:
+            data = self._image_bytes(source)
+            url = f"data:image/{_image_format(data)};base64,{base64.b64encode(data).decode()}"
+        self.require("images")
+        return {"type": "image_url", "image_url": {"url": url}}
+
+    def _image_bytes(self, source: Any) -> bytes:
+        if isinstance(source, bytes | bytearray | memoryview):
+            return bytes(source)
+        if isinstance(source, str | os.PathLike):
+            try:
+                return self.read_file(str(source).removeprefix("file://"))
+            except Exception as error:
+                raise ConfigError(f"Cannot read the image {source}: {describe(error)}") from None
+        if hasattr(source, "getbands"):  # A PIL image.
+            file = io.BytesIO()
+            fits_png = source.mode in ("1", "L", "LA", "P", "RGB", "RGBA")
+            (source if fits_png else source.convert("RGB")).save(file, "PNG", compress_level=1)
+            return file.getvalue()
+        raise ConfigError(
+            f"A message's content must be text or images (bytes, a PIL image or a path), "
+            f"not {brief(source)}."
+        )
+
+    def _check_url(self, url: str) -> str:
+        if url[:5].lower() == "data:":
+            return url
+        host = URL(url).raw_host
+        # Parsers disagree about where the host ends if the URL has a backslash.
+        if host not in self.media_domains or "\\" in url:
+            raise ConfigError(
+                f"The server may not fetch {brief(url)}. Pass the image's bytes, or allow its "
+                f'domain with vllm_server_kwargs={{"allowed-media-domains": ["{host}"]}}.'
+            )
+        return url
+
+
+def _image_format(data: bytes) -> str:
+    if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
+        return "webp"
+    for signature, name in _SIGNATURES.items():
+        if data.startswith(signature):
+            return name
+    raise ConfigError("An image must be PNG, JPEG, WebP, GIF, BMP or TIFF; this one is not.")

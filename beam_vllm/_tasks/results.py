@@ -1,0 +1,64 @@
+"""What `PredictionResult.inference` holds."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import openai.types
+import openai.types.chat
+import pydantic
+
+from beam_vllm._types import pickling
+from beam_vllm._types.fields import Json
+
+
+class _Answer(openai.BaseModel):
+    parsed: Any = pydantic.Field(default=None, exclude=True, repr=False)
+    """The first choice's validated value, if the request had a constraint."""
+
+    @classmethod
+    def _from_reply(cls, reply: Json) -> Self:
+        try:
+            return cls.model_validate(reply)
+        except pydantic.ValidationError:
+            # Ten times slower, but takes what openai's types lack, such as other finish reasons.
+            return cls.construct(**reply)
+
+    def __getstate__(self) -> dict[Any, Any]:
+        state = super().__getstate__()
+        if self.parsed is not None:
+            state["__dict__"] = {**state["__dict__"], "parsed": pickling.dumps(self.parsed)}
+        return state
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        if (blob := state["__dict__"]["parsed"]) is not None:
+            state["__dict__"]["parsed"] = pickling.loads(blob)
+        super().__setstate__(state)
+
+
+class Completion(openai.types.Completion, _Answer):
+    """openai's Completion, with `text` and `parsed`."""
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+
+class ChatCompletion(openai.types.chat.ChatCompletion, _Answer):
+    """openai's ChatCompletion, with `text` and `parsed`."""
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].message.content or ""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The likeliest choice, and the log-likelihood of each in the order given."""
+
+    index: int
+    choice: str
+    scores: list[float]
+
+    @property
+    def text(self) -> str:
+        return self.choice

@@ -1,0 +1,88 @@
+"""Ranking choices by their likelihood after a prompt."""
+
+import itertools
+import math
+import operator
+from dataclasses import replace
+from typing import Any
+
+from beam_vllm._tasks.constraints import read_choices
+from beam_vllm._tasks.params import Params
+from beam_vllm._tasks.results import Selection
+from beam_vllm._tasks.task import Answer, Question, Task, encode, tokens_used
+from beam_vllm._types.errors import ConfigError, brief
+from beam_vllm._types.failure import RowFault
+from beam_vllm._types.fields import Json
+
+_SCORING = {"echo": True, "logprobs": 0, "max_tokens": 0, "temperature": 0}
+# Unlike their texts, ids tell apart the tokens that hold part of a character.
+_EXACT_TOKENS = "return_tokens_as_token_ids"
+
+
+class SelectTask(Task):
+    """One request scores the prompt alone, and the prompt joined to each choice.
+
+    A choice's tokens start where the joined text's tokens first differ from the prompt's. So a
+    token that merges across the border, as " " and "Paris" do, counts as the choice's.
+    """
+
+    name = "select"
+    route = "completions"
+
+    def __init__(self, *args: Any, score: str) -> None:
+        super().__init__(*args)
+        self._mean = score == "mean"
+
+    def check_defaults(self) -> None:
+        values = {"choices": ["yes"], **self._defaults.values}
+        self._question(self._probe_prompt(), replace(self._defaults, values=values))
+
+    def _known_names(self) -> frozenset[str]:
+        return self.own_names | {"choices", "add_special_tokens", "cache_salt", "priority", "user"}
+
+    def _plain_prompt(self, prompt: Any) -> str:
+        if not isinstance(prompt, str) or not prompt:
+            raise ConfigError(f"A prompt to select after must be text, not {brief(prompt)}.")
+        return prompt
+
+    def _question(self, prompt: str, params: Params) -> Question:
+        fields = params.values | _SCORING
+        if "choices" not in fields:
+            raise ConfigError(
+                "There is nothing to select from. Pass Request(prompt, choices=[...]), "
+                'or inference_args={"choices": [...]}.'
+            )
+        choices = read_choices(fields.pop("choices"))
+        if self._engine._takes(self.route, _EXACT_TOKENS):
+            fields[_EXACT_TOKENS] = True
+        body = self._body([prompt, *(prompt + choice for choice in choices)], fields, params)
+        return Question(encode(body), params.options, deterministic=True, reading=choices)
+
+    def _read(self, question: Question, reply: Json) -> Answer:
+        context, *joined = sorted(reply["choices"], key=lambda scored: scored["index"])
+        choices = question.reading
+        scores = [
+            self._score(context, scored, choice)
+            for scored, choice in zip(joined, choices, strict=True)
+        ]
+        best = scores.index(max(scores))
+        return Answer(Selection(best, choices[best], scores), *tokens_used(reply))
+
+    def _score(self, context: Json, joined: Json, choice: str) -> float:
+        before, after = context.get("logprobs") or {}, joined.get("logprobs") or {}
+        if not before.get("tokens") or not after.get("tokens"):
+            raise RowFault("server_error", "The server sent no logprobs for the prompt's tokens.")
+        agreeing = map(operator.eq, before["tokens"], after["tokens"])
+        border = sum(itertools.takewhile(bool, agreeing))
+        if border == 0 or border == len(after["tokens"]):
+            raise RowFault(
+                "invalid_request",
+                f"The choice {choice!r} cannot be scored: it adds no token, or merges with the "
+                "prompt's first one. Use a longer prompt, or start the choice with a space.",
+            )
+        own = (after.get("token_logprobs") or [])[border:]
+        if len(own) != len(after["tokens"]) - border or any(
+            v is None or math.isnan(v) for v in own
+        ):
+            raise RowFault("server_error", f"The server left out logprobs of {choice!r}.")
+        return math.fsum(own) / (len(own) if self._mean else 1)
