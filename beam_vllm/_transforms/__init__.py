@@ -1,0 +1,1 @@
+"""The ways in from Beam: the model handlers and Generate."""

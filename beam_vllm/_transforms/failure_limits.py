@@ -1,0 +1,103 @@
+"""When failed rows add up to a failed job."""
+
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.transforms.window import GlobalWindows
+
+from beam_vllm._types.errors import RowError, brief
+from beam_vllm._types.failure import Failure
+
+_FIRST_ROWS = 100
+
+
+class Guard:
+    """One step's record in one process. It outlives DoFns, which runners drop and remake."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._watched = self._rows = self._failures = 0
+        self._cleared = False
+
+    def watch(self) -> bool:
+        """Whether the next row is among the first. Order of arrival would not do: failures race."""
+        if self._cleared:
+            return False
+        with self._lock:
+            self._watched += 1
+            return self._watched <= _FIRST_ROWS
+
+    def note_watched(self, failure: Failure | None) -> None:
+        with self._lock:
+            self._cleared |= failure is None
+            self._failures += failure is not None
+            if failure and not self._cleared and self._failures >= _FIRST_ROWS:
+                raise RowError(
+                    f"This worker's first {_FIRST_ROWS} rows all failed, so the job is stopped. "
+                    f"{_sample(failure)}\nIf that many failures are expected, set "
+                    "max_failure_ratio."
+                )
+
+    def reset(self) -> None:
+        """The bundle failed, and its rows may come again."""
+        with self._lock:
+            self._watched = self._rows = self._failures = 0
+
+    def note_running(self, failure: Failure | None, most: float) -> None:
+        """For a stream, which has no whole to take the ratio of."""
+        with self._lock:
+            self._rows += 1
+            self._failures += failure is not None
+            if failure and self._rows >= _FIRST_ROWS:
+                _check_ratio((self._rows, self._failures, _sample(failure)), most)
+
+
+_guards: dict[str, Guard] = {}
+
+
+def guard_of(step_id: str) -> Guard:
+    return _guards.setdefault(step_id, Guard())
+
+
+class CheckFailureRatio(beam.PTransform):
+    """For bounded input. Takes results and failures, and raises at the end if too many failed."""
+
+    def __init__(self, most: float) -> None:
+        self._most = most
+
+    def expand(self, outputs: beam.PCollection) -> beam.PCollection:
+        return (
+            outputs
+            | "Count" >> beam.Map(_count)
+            | beam.WindowInto(GlobalWindows())
+            | beam.CombineGlobally(_add)
+            | "Check" >> beam.Map(_check_ratio, self._most)
+        )
+
+
+_Count = tuple[int, int, str]  # Rows, failures, and one of them in words.
+
+
+def _count(output: Any) -> _Count:
+    return (1, 1, _sample(output)) if isinstance(output, Failure) else (1, 0, "")
+
+
+def _add(counts: Iterable[_Count]) -> _Count:
+    rows, failures, sample = 0, 0, ""
+    for count in counts:
+        rows, failures, sample = rows + count[0], failures + count[1], sample or count[2]
+    return rows, failures, sample
+
+
+def _check_ratio(count: _Count, most: float) -> None:
+    rows, failures, sample = count
+    if failures and failures / rows > most:
+        raise RowError(
+            f"{failures} of {rows} rows failed, which is over max_failure_ratio={most:g}. {sample}"
+        )
+
+
+def _sample(failure: Failure) -> str:
+    return f"For example {brief(failure.example)} ({failure.kind}): {failure.message}"

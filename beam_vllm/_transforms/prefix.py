@@ -1,0 +1,135 @@
+"""Bringing rows that share a prefix together, so that the engine's prefix cache hits.
+
+A row's key is a chain of hashes, one for each block of its prompt. Sorting by it puts rows side
+by side for as long as their prompts agree, wherever that ends. The sort is cut into ranges of
+equal size, chosen from a sample, so a hot prefix spreads over many ranges and workers.
+"""
+
+import bisect
+import heapq
+import math
+import random
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.utils.windowed_value import WindowedValue
+
+from beam_vllm._tasks.task import encode
+
+_FIRST_BLOCK_BYTES = 64
+_BLOCK_GROWTH = 32  # A block is this fraction of what precedes it, so keys stay short.
+_SAMPLE_SIZE = 10_000
+_RANGE_ROWS, _RANGE_BYTES = 1000, 16 << 20
+_SORT_ROWS, _SORT_BYTES = 20_000, 64 << 20
+_BUNDLE_SORT_ROWS = 1000
+
+_Keyed = tuple[bytes, bytes]
+_Sample = tuple[int, int, list[tuple[float, bytes]]]
+
+
+def prefix_key(prompt: Any) -> bytes:
+    """`prompt` is plain: text, token ids or messages."""
+    text = memoryview(b"" if prompt is None else encode(prompt))
+    key, start = bytearray(), 0
+    while start < len(text):
+        end = start + max(_FIRST_BLOCK_BYTES, start // _BLOCK_GROWTH)
+        key += zlib.crc32(text[start:end]).to_bytes(4)[1:]
+        start = end
+    # Lets equal prompts fall into different ranges.
+    return bytes(key) + random.randbytes(3)
+
+
+class SortByPrefix(beam.PTransform):
+    """For bounded input. Takes (prefix key, frozen row), and gives the frozen rows."""
+
+    def expand(self, keyed: beam.PCollection) -> beam.PCollection:
+        borders = keyed | "ChooseRanges" >> beam.CombineGlobally(_ChooseBorders())
+        return (
+            keyed
+            | "AssignRanges" >> beam.Map(_assign_range, beam.pvalue.AsSingleton(borders))
+            | beam.GroupByKey()
+            | "Sort" >> beam.FlatMap(_sort_range)
+        )
+
+
+class _ChooseBorders(beam.CombineFn):
+    """Counts rows and bytes, and keeps the keys that drew the highest random numbers."""
+
+    def create_accumulator(self) -> _Sample:
+        return 0, 0, []
+
+    def add_input(self, sample: _Sample, keyed: _Keyed) -> _Sample:
+        count, size, drawn = sample
+        push = heapq.heappush if len(drawn) < _SAMPLE_SIZE else heapq.heappushpop
+        push(drawn, (random.random(), keyed[0]))
+        return count + 1, size + len(keyed[1]), drawn
+
+    def merge_accumulators(self, samples: Iterable[_Sample]) -> _Sample:
+        count, size, drawn = self.create_accumulator()
+        for more_count, more_size, more_drawn in samples:
+            count, size = count + more_count, size + more_size
+            drawn = sorted([*drawn, *more_drawn])[-_SAMPLE_SIZE:]
+        return count, size, drawn
+
+    def extract_output(self, sample: _Sample) -> list[bytes]:
+        count, size, drawn = sample
+        keys = sorted(key for _, key in drawn)
+        ranges = min(len(keys), math.ceil(max(count / _RANGE_ROWS, size / _RANGE_BYTES)))
+        return [keys[len(keys) * i // ranges] for i in range(1, ranges)]
+
+
+def _assign_range(keyed: _Keyed, borders: list[bytes]) -> tuple[int, _Keyed]:
+    return bisect.bisect(borders, keyed[0]), keyed
+
+
+def _sort_range(group: tuple[int, Iterable[_Keyed]]) -> Iterable[bytes]:
+    for chunk in _chunks(group[1]):
+        chunk.sort()
+        # Sorting also gathers bad rows, such as all the questions on one over-long document.
+        # Two from elsewhere go first, lest a worker's first 100 rows all fail by chance.
+        for place in (-1, len(chunk) // 2):
+            if len(chunk) > 100:
+                yield chunk.pop(place)[1]
+        for _, frozen in chunk:
+            yield frozen
+
+
+def _chunks(keyed_rows: Iterable[_Keyed]) -> Iterator[list[_Keyed]]:
+    """A range is as a rule one chunk; this bounds the memory when it is not."""
+    chunk, size = [], 0
+    for keyed in keyed_rows:
+        chunk.append(keyed)
+        size += len(keyed[1])
+        if len(chunk) >= _SORT_ROWS or size >= _SORT_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk
+
+
+class SortWithinBundles(beam.DoFn):
+    """For unbounded input, which is never held beyond its bundle. Takes (prefix key, row)."""
+
+    def start_bundle(self) -> None:
+        self._held: list[tuple[bytes, WindowedValue]] = []
+        self._bytes = 0
+
+    def process(
+        self,
+        keyed: Any,
+        timestamp: Any = beam.DoFn.TimestampParam,
+        window: Any = beam.DoFn.WindowParam,
+        pane: Any = beam.DoFn.PaneInfoParam,
+    ) -> Iterable[Any]:
+        key, row = keyed
+        self._held.append((key, WindowedValue(row, timestamp, (window,), pane)))
+        self._bytes += len(getattr(row.question, "payload", b""))
+        if len(self._held) >= _BUNDLE_SORT_ROWS or self._bytes >= _RANGE_BYTES:
+            yield from self.finish_bundle()
+
+    def finish_bundle(self) -> Iterable[Any]:
+        held = self._held
+        self.start_bundle()
+        for _, row in sorted(held, key=lambda pair: pair[0]):
+            yield row

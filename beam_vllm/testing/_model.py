@@ -1,0 +1,100 @@
+"""What the fake server answers. A token is a word with the space before it."""
+
+import asyncio
+import concurrent.futures
+import inspect
+import random
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from beam_vllm._types.fields import Json
+
+_VECTOR_SIZE = 8
+
+
+def tokens(text: str) -> list[str]:
+    return re.findall(r"\s*\S+|\s+", text)
+
+
+def text_of(prompt: Any) -> str:
+    if isinstance(prompt, list):
+        return " ".join(str(p.get("text", "") if isinstance(p, dict) else p) for p in prompt)
+    return prompt or ""
+
+
+def logprob_of(token: str) -> float:
+    return -1 - zlib.crc32(token.encode()) % 1000 / 100
+
+
+class FakeModel:
+    def __init__(self, respond: Callable[..., Any] | None, slots: int) -> None:
+        self.progress = self.waiting = 0
+        self._respond = respond
+        self._takes_body = respond is not None and _required_arguments(respond) > 1
+        self._slots = asyncio.Semaphore(slots)
+        # A call that hangs keeps its thread but, once its request is dropped, not its slot.
+        self._threads = concurrent.futures.ThreadPoolExecutor(slots + 1024)
+
+    async def choice(self, prompt: str, body: Json) -> Json:
+        """Has `text`, `finish_reason` and `token_logprobs`, and whatever else `respond` gave."""
+        given = await self._call(prompt, body)
+        fields = dict(given) if isinstance(given, dict) else {"text": given}
+        text = fields.get("text", "")
+        words = tokens(text) if isinstance(text, str) else []
+        if isinstance(given, int | float):
+            fields["text"] = text = ""
+        elif not isinstance(text, str | None):
+            raise TypeError(f"respond returned {given!r}, but a text was asked for")
+        limit = body.get("max_tokens", body.get("max_completion_tokens"))
+        if limit is not None and len(words) > limit:
+            words = words[:limit]
+            fields |= {"text": "".join(words), "finish_reason": "length"}
+        scored = tokens(prompt) + words if body.get("echo") else words
+        logprobs = [given if isinstance(given, int | float) else logprob_of(t) for t in scored]
+        defaults = {"text": text, "finish_reason": "stop", "token_logprobs": logprobs}
+        return defaults | fields | {"tokens": scored, "generated": len(words)}
+
+    async def vector(self, prompt: str, body: Json) -> list[float]:
+        given = await self._call(prompt, body)
+        if not isinstance(given, str):
+            return [float(number) for number in given]
+        rng = random.Random(given)
+        return [rng.uniform(-1, 1) for _ in range(body.get("dimensions", _VECTOR_SIZE))]
+
+    async def _call(self, prompt: str, body: Json) -> Any:
+        answer: Any = prompt
+        if self._respond:
+            self.waiting += 1
+            try:
+                await self._slots.acquire()
+            finally:
+                self.waiting -= 1
+            try:
+                loop = asyncio.get_running_loop()
+                answer = await loop.run_in_executor(self._threads, self._run, prompt, body)
+                answer = await answer if inspect.isawaitable(answer) else answer
+            finally:
+                self._slots.release()
+        self.progress += 1
+        return answer
+
+    def _run(self, prompt: str, body: Json) -> Any:
+        assert self._respond
+        answer = self._respond(prompt, body) if self._takes_body else self._respond(prompt)
+        if not isinstance(answer, Iterator):
+            return answer
+        pieces = []
+        for piece in answer:
+            pieces.append(piece)
+            self.progress += 1
+        return "".join(pieces)
+
+
+def _required_arguments(function: Callable[..., Any]) -> int:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # Some built-in functions have no signature.
+        return 1
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
