@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Pass flags through, as in: make bench ARGS="--model Qwen/Qwen3-8B"
+ARGS ?=
+
+.PHONY: demo test test-engines lint bench install
+
+demo: install
+	$(BIN)/python -m beam_vllm.examples.text_completion --output out.txt $(ARGS)
+	@cat out.txt
+
+test: install
+	$(BIN)/python -m pytest $(ARGS)
+
+test-engines: install
+	bash scripts/test-engines.sh $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/hadolint Dockerfile
+
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)
+
+install:
+	@PYTHON=$(PYTHON) bash scripts/install.sh
