@@ -56,7 +56,9 @@ class SelectTask(Task):
         if self._engine._takes(self.route, _EXACT_TOKENS):
             fields[_EXACT_TOKENS] = True
         body = self._body([prompt, *(prompt + choice for choice in choices)], fields, params)
-        return Question(encode(body), params.options, deterministic=True, reading=choices)
+        return Question(
+            encode(body), params.options, deterministic=True, reading=choices, fields=fields
+        )
 
     def _read(self, question: Question, reply: Json) -> Answer:
         context, *joined = sorted(reply["choices"], key=lambda scored: scored["index"])

@@ -34,6 +34,7 @@ class Question:
     deterministic: bool  # Asking again would give the same answer.
     reading: Any = None  # What the task needs to know to read the reply.
     key: str = ""  # What a checkpoint knows it by.
+    fields: Json | None = None  # Its settings, in vLLM's spelling.
 
 
 class Answer(NamedTuple):
@@ -93,6 +94,7 @@ class Task:
         """Raises RowFault if the reply is no answer to the question."""
         try:
             decoded = decode(reply)
+            self._engine._respell(self.route, question.fields or {}, decoded)
             return self._read(question, decoded)
         except RowFault as fault:
             fault.prompt_tokens, fault.completion_tokens = tokens_used(decoded)

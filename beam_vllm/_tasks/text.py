@@ -43,7 +43,8 @@ class _TextTask(Task):
         reading = None
         if params.constraint or keep:
             reading = _Reading(params.constraint, keep, keep_logprobs)
-        return Question(encode(body), params.options, body.get("temperature") == 0, reading)
+        deterministic = body.get("temperature") == 0
+        return Question(encode(body), params.options, deterministic, reading, fields=fields)
 
     def _sample_for_best_of(self, fields: Json, has_logprobs: bool) -> int | None:
         if "best_of" not in fields:

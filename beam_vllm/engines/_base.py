@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from beam_vllm._types.errors import ConfigError
 from beam_vllm._types.fields import FIELDS, PROMPT_FIELD, Json, Route
@@ -65,7 +65,7 @@ class Engine:
     features: frozenset[str] = FEATURES
     """What this engine can do. Anything else is refused by name."""
 
-    _fields: ClassVar[Mapping[Route, frozenset[str]]] = FIELDS
+    _fields: Mapping[Route, frozenset[str]] = FIELDS
 
     def __init__(self, *, python: str | None = None) -> None:
         self._python = None if python is None else str(python)
@@ -92,6 +92,9 @@ class Engine:
     def _spell(self, route: Route, body: Json) -> Json:
         """Rewrites a checked body, which it may change in place, as this engine spells it."""
         return body
+
+    def _respell(self, route: Route, asked: Json, reply: Json) -> None:
+        """Rewrites a reply, in place, as vLLM would have answered the fields in `asked`."""
 
     def _takes(self, route: Route, name: str) -> bool:
         return name in self._fields[route]
