@@ -4,12 +4,11 @@ import re
 from urllib.parse import urlsplit
 
 from beam_vllm._types.errors import ConfigError
-from beam_vllm._types.fields import Json, Route
 from beam_vllm.engines._base import Engine, Settings
-from beam_vllm.engines._openai import OpenAIDialect
+from beam_vllm.engines._delegating import DelegatingEngine
 
 
-class Endpoint(Engine):
+class Endpoint(DelegatingEngine):
     """An OpenAI-compatible server that is never started or stopped from here.
 
     Args:
@@ -22,7 +21,7 @@ class Endpoint(Engine):
     def __init__(
         self, base_url: str, api_key_env: str | None = None, *, dialect: Engine | None = None
     ) -> None:
-        super().__init__()
+        super().__init__(dialect)
         url = urlsplit(str(base_url))
         if url.username or url.password or url.query:
             raise ConfigError(
@@ -36,12 +35,8 @@ class Endpoint(Engine):
                 'api_key_env takes the name of an environment variable, such as "OPENAI_API_KEY", '
                 "and not the key itself."
             )
-        if not isinstance(dialect, Engine | None):
-            raise ConfigError("dialect must be an engine, such as beam_vllm.engines.VLLM().")
         self._base_url = str(base_url).rstrip("/") + ("" if url.path.strip("/") else "/v1")
         self._api_key_env = api_key_env
-        self._dialect = dialect or _UnknownServer()
-        self.features = self._dialect.features - {"chat_template"}
 
     def _check_settings(self, settings: Settings) -> None:
         if unused := sorted(settings.flags.keys() - {"served-model-name"}):
@@ -49,21 +44,3 @@ class Endpoint(Engine):
                 f"An Endpoint is already running, so vllm_server_kwargs {unused} would have no "
                 "effect. Remove them, and pass them to that server instead."
             )
-
-    def _takes(self, route: Route, name: str) -> bool:
-        return self._dialect._takes(route, name)
-
-    def _require(self, feature: str) -> None:
-        self._dialect._require(feature)
-        super()._require(feature)
-
-    def _translate(self, route: Route, body: Json) -> Json:
-        return self._dialect._translate(route, body)
-
-
-class _UnknownServer(OpenAIDialect):
-    def _refusal(self, name: str) -> ConfigError:
-        return ConfigError(
-            f'The Endpoint engine does not support "{name}" on a plain OpenAI API. Leave it out, '
-            "or name the server's engine, as in Endpoint(..., dialect=VLLM())."
-        )

@@ -1,15 +1,19 @@
 """The spelling of OpenAI's own API."""
 
-from typing import ClassVar
-
 from beam_vllm._types.fields import Json, Route
 from beam_vllm.engines._base import Engine
+from beam_vllm.engines._spelling import limit_completion
 
 _OPENAI_SAMPLING = frozenset(
     {"frequency_penalty", "logit_bias", "logprobs", "max_tokens", "n", "presence_penalty"}
     | {"seed", "stop", "temperature", "top_p", "user"}
 )
 _OPENAI_CHAT = {"parallel_tool_calls", "reasoning_effort", "tool_choice", "tools", "top_logprobs"}
+_FIELDS: dict[Route, frozenset[str]] = {
+    "completions": _OPENAI_SAMPLING | {"echo", "suffix"},
+    "chat/completions": _OPENAI_SAMPLING | _OPENAI_CHAT,
+    "embeddings": frozenset({"dimensions", "user"}),
+}
 
 
 class OpenAIDialect(Engine):
@@ -18,13 +22,10 @@ class OpenAIDialect(Engine):
     features = frozenset(
         {"completions", "chat", "embeddings", "token_ids", "images", "schema", "json_object"}
     )
-    _fields: ClassVar[dict[Route, frozenset[str]]] = {
-        "completions": _OPENAI_SAMPLING | {"echo", "suffix"},
-        "chat/completions": _OPENAI_SAMPLING | _OPENAI_CHAT,
-        "embeddings": frozenset({"dimensions", "user"}),
-    }
+    _fields = _FIELDS
 
     def _spell(self, route: Route, body: Json) -> Json:
+        limit_completion(route, body)
         if route == "chat/completions" and "max_tokens" in body:
             body["max_completion_tokens"] = body.pop("max_tokens")
         if constraint := body.pop("structured_outputs", None):

@@ -1,0 +1,168 @@
+"""SGLang."""
+
+from typing import Any
+
+from beam_vllm._types.errors import ConfigError
+from beam_vllm._types.fields import Json, Route
+from beam_vllm.engines import _flags, _spelling
+from beam_vllm.engines._base import API_KEY, FEATURES, FOLDER, PORT, Engine, Launch, Settings
+from beam_vllm.engines._openai import response_format
+
+_OWN_FLAGS = {
+    "max-model-len": "context-length",
+    "max-num-seqs": "max-running-requests",
+    "gpu-memory-utilization": "mem-fraction-static",
+    "tensor-parallel-size": "tp-size",
+    "pipeline-parallel-size": "pp-size",
+    "data-parallel-size": "dp-size",
+    "tp": "tp-size",
+    "pp": "pp-size",
+    "dp": "dp-size",
+}
+_DEFAULT_SLOTS = 1024
+# SGLang takes its key only as a flag. Adding that in-process keeps it out of `ps`.
+_MAIN = (
+    "import os, runpy, sys; sys.argv += ['--api-key=' + os.environ['BEAM_VLLM_SERVER_KEY']]; "
+    "runpy.run_module('sglang.launch_server', run_name='__main__', alter_sys=True)"
+)
+
+_SAMPLING = _spelling.names("""
+    cache_salt frequency_penalty ignore_eos include_stop_str_in_output logit_bias logprobs
+    max_tokens min_p min_tokens n presence_penalty repetition_penalty seed skip_special_tokens stop
+    stop_token_ids temperature top_k top_p user
+""")
+_CHAT_ONLY = _spelling.names("""
+    chat_template_kwargs continue_final_message parallel_tool_calls reasoning_effort tool_choice
+    tools top_logprobs
+""")
+_FIELDS: dict[Route, frozenset[str]] = {
+    "completions": _SAMPLING | {"echo", "return_token_ids"},
+    "chat/completions": _SAMPLING | _CHAT_ONLY,
+    "embeddings": _spelling.names("dimensions user"),
+}
+
+
+class SGLang(Engine):
+    """SGLang's OpenAI server, on a loopback port with a random key.
+
+    Args:
+        python: The interpreter that has SGLang, if it is not the worker's own.
+    """
+
+    features = FEATURES - {"adapters"}
+    _fields = _FIELDS
+
+    def _check_settings(self, settings: Settings) -> None:
+        _flags.refuse_owned(settings.flags, {"model", "model-path", "host", "port", "api-key"})
+        flags = _spelling.rename_flags(settings.flags, _OWN_FLAGS)
+        for name in ("max-running-requests", "mem-fraction-static", "dp-size"):
+            _flags.number(flags, name)
+        _gpus_per_replica(flags)
+
+    def _launch(self, settings: Settings) -> Launch:
+        flags = {
+            "enable-metrics": True,
+            "log-level-http": "warning",
+            # With no list SGLang fetches from anywhere, so name a domain that cannot exist.
+            "allowed-media-domains": list(settings.media_domains) or ["none.invalid"],
+            "is-embedding": settings.purpose == "embed",
+            **_spelling.rename_flags(settings.flags, _OWN_FLAGS),
+        }
+        gpus = () if flags.get("device") == "cpu" else settings.gpus
+        replicas = _replicas(flags, len(gpus))
+        if replicas > 1:
+            flags["dp-size"] = replicas
+        files = {}
+        if settings.chat_template is not None:
+            files["template.jinja"] = settings.chat_template.encode()
+            flags["chat-template"] = f"{FOLDER}/template.jinja"
+        address = ("--host", "127.0.0.1", "--port", PORT)
+        return Launch(
+            argv=(
+                *(self._interpreter, "-c", _MAIN, "--model-path", settings.model, *address),
+                *_flags.to_argv(dict(sorted(flags.items()))),
+            ),
+            env={"BEAM_VLLM_SERVER_KEY": API_KEY},
+            default_env={
+                "SGLANG_HOST_IP": "127.0.0.1",
+                "SGLANG_TIMEOUT_KEEP_ALIVE": "120",
+                # Otherwise /health generates a token, which is slow and would count as progress.
+                "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+                "GLOO_SOCKET_IFNAME": "lo",
+                "DO_NOT_TRACK": "1",
+            },
+            files=files,
+            slots=replicas * _flags.count(flags, "max-running-requests", default=_DEFAULT_SLOTS),
+            gpus=gpus[: replicas * _gpus_per_replica(flags)],
+            gpu_fraction=_flags.number(flags, "mem-fraction-static"),
+            # Its other token counters move only when a request ends.
+            progress_metrics=("sglang:realtime_tokens_total",),
+            waiting_metric="sglang:num_queue_reqs",
+            install_hint="Install it on the worker with pip install sglang.",
+        )
+
+    def _spell(self, route: Route, body: Json) -> Json:
+        if "seed" in body and body.get("temperature") != 0:
+            raise ConfigError(
+                'The SGLang engine does not support "seed" by default. Leave it out, or set '
+                '"enable-deterministic-inference" in vllm_server_kwargs and put it in extra_body.'
+            )
+        if body.get("top_k") == 0:
+            body["top_k"] = -1
+        if "include_stop_str_in_output" in body:
+            body["no_stop_trim"] = body.pop("include_stop_str_in_output")
+        if _scores_prompt(route, body):
+            # SGLang scores the prompt only when asked for an alternative and for a new token.
+            for name in ("logprobs", "max_tokens"):
+                if body.get(name) == 0:
+                    body[name] = 1
+        _spelling.limit_completion(route, body)
+        return body | _constraint(body.pop("structured_outputs", {}))
+
+    def _respell(self, route: Route, asked: Json, reply: Json) -> None:
+        _spelling.name_reasoning_as_vllm(reply)
+        if _scores_prompt(route, asked) and asked.get("max_tokens") == 0:
+            for choice in reply["choices"]:
+                _drop_new_token(choice)
+
+
+def _scores_prompt(route: Route, body: Json) -> bool:
+    return route == "completions" and bool(body.get("echo")) and "logprobs" in body
+
+
+def _constraint(constraint: Json) -> Json:
+    if "regex" in constraint:
+        return {"regex": constraint["regex"]}
+    if "choice" in constraint:
+        return {"regex": _spelling.choices_as_regex(constraint["choice"])}
+    if "grammar" in constraint:
+        return {"ebnf": constraint["grammar"]}
+    if "structural_tag" in constraint:
+        tag = _spelling.as_object(constraint["structural_tag"], "structural_tag")
+        return {"response_format": {**tag, "type": "structural_tag"}}
+    return {"response_format": response_format(constraint)} if constraint else {}
+
+
+def _drop_new_token(choice: Json) -> None:
+    """Takes back the one token that `_spell` had to ask for."""
+    logprobs = choice["logprobs"]
+    choice["text"] = choice["text"].removesuffix(logprobs["tokens"][-1])
+    for values in logprobs.values():
+        del values[-1:]
+
+
+def _gpus_per_replica(flags: dict[str, Any]) -> int:
+    return _flags.count(flags, "tp-size", default=1) * _flags.count(flags, "pp-size", default=1)
+
+
+def _replicas(flags: dict[str, Any], gpus: int) -> int:
+    each = _gpus_per_replica(flags)
+    placed_by_user = {"config", "nnodes", "base-gpu-id", "gpu-id-step"} & flags.keys()
+    default = 1 if placed_by_user else max(1, gpus // each)
+    replicas = _flags.count(flags, "dp-size", default=default)
+    if gpus and replicas * each > gpus and not placed_by_user:
+        raise ConfigError(
+            f"vllm_server_kwargs ask for {replicas * each} GPUs, but this machine shows {gpus}. "
+            "Lower tp-size, pp-size or dp-size, or check CUDA_VISIBLE_DEVICES."
+        )
+    return replicas
