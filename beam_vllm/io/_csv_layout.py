@@ -150,7 +150,7 @@ def _by_shape(path: str, layouts: list[Layout]) -> Layout:
     if tables:
         table = _best(path, tables)
         title = table.above[-1] if table.above else None
-        if title is None or len(title.cells) > 1 or title.raw.startswith(("#", "//", "```")):
+        if title is None or len(title.cells) > 1 or title.raw.startswith(("#", "//")):
             return table
         if _are_names(table.header.cells) and table.below and not table.padded:
             return table
@@ -162,7 +162,7 @@ def _by_shape(path: str, layouts: list[Layout]) -> Layout:
 
 
 def _one_column(path: str, layouts: list[Layout]) -> Layout:
-    uncommented = [layout for layout in layouts if not layout.header.raw.startswith(("#", "```"))]
+    uncommented = [layout for layout in layouts if not layout.header.raw.startswith("#")]
     # With `name;` for a header, the semicolon is a delimiter and not part of the name.
     layout = min(
         uncommented or layouts,

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import io
+import itertools
 import logging
 import re
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_OPENING_FENCE = re.compile(r"```\w*\s*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _NON_ASCII_RUN = re.compile("[^\x00-\x7f]+")
 _WESTERN_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
@@ -103,7 +105,22 @@ def open_text(path: str, encoding: str) -> Iterator[IO[str]]:
 
 
 def read_lines(text: IO[str]) -> Iterator[str]:
-    """Yields each line. One over the limit is cut just past it, and never held whole."""
+    """Yields each line. A code fence around the whole file, as copied from a chat, reads blank."""
+    lines = _bounded_lines(text)
+    first = next(lines, "")
+    if not _OPENING_FENCE.fullmatch(first):
+        yield from itertools.chain([first] if first else [], lines)
+        return
+    held = "\n"
+    for line in lines:
+        yield held
+        held = line
+    if held.strip() != "```":
+        yield held
+
+
+def _bounded_lines(text: IO[str]) -> Iterator[str]:
+    """A line over the limit is cut just past it, and never held whole."""
     while line := text.readline(MAX_ROW_CHARS + 2):
         rest = line
         while len(line) > MAX_ROW_CHARS and rest and not rest.endswith("\n"):

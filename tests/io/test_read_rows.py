@@ -63,6 +63,7 @@ SAVED_AS = {
     "title": "Reviews of March\n" + CSV,
     "padded title": "Review,,\n,,\n" + CSV,
     "title with a comma": "Reviews, March\n\n" + SEMICOLONS,
+    "code fence": f"```csv\n{CSV}```\n",
     "comments": "# Exported: today\n# Source: shop\n" + CSV,
     "spaces in names": CSV.replace("id,review,stars", "id ,review ,stars "),
     "spaces after delimiters": SEMICOLONS.replace(";", "; "),

@@ -1,0 +1,194 @@
+"""The flags of `beam-vllm run`. This module imports no Beam, so that `--help` is quick."""
+
+import argparse
+import json
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from beam_vllm._types.errors import ConfigError, did_you_mean
+
+SAMPLING_FLAGS = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop")
+SERVER_FLAGS = ("max_model_len", "tensor_parallel_size", "gpu_memory_utilization", "dtype")
+LIMIT_FLAGS = ("max_in_flight", "startup_timeout", "stall_timeout", "request_timeout")
+
+_EPILOG = """\
+example:
+  beam-vllm run --model Qwen/Qwen3-8B --input reviews.csv \\
+      --prompt "Rate this: {review}" --output rated.jsonl
+
+Dashes and underscores both work. Beam's own flags, such as --runner, send the job to a cluster.
+Exit status: 0 all rows answered, 3 some failed, 2 a usage or input error, 1 anything else."""
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises a mistake as a ConfigError, so that it is reported like any other."""
+
+    def error(self, message: str) -> NoReturn:
+        message = message.removeprefix("argument ")
+        raise ConfigError(message if message.endswith((".", "?")) else message + ".")
+
+    @property
+    def flag_names(self) -> list[str]:
+        return [name for action in self._actions for name in action.option_strings]
+
+
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Returns our flags, and the words that are left for Beam."""
+    return build_parser().parse_known_args([_with_underscores(word) for word in argv])
+
+
+def _with_underscores(word: str) -> str:
+    flag = re.match(r"--([A-Za-z][\w-]*)(?==|$)", word)
+    return "--" + flag.group(1).replace("-", "_") + word[flag.end() :] if flag else word
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="beam-vllm run",
+        usage="beam-vllm run --model MODEL --input FILE --output FILE [--prompt TEMPLATE] [...]",
+        description="Asks a model about each row of a file, and writes the answers beside them.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    for title, add_flags in (
+        ("input and output", _add_files),
+        ("the question", _add_question),
+        ("sampling", _add_sampling),
+        ("the engine", _add_engine),
+        ("the run", _add_run),
+    ):
+        add_flags(parser.add_argument_group(title).add_argument)
+    return parser
+
+
+# fmt: off
+def _add_files(add: Callable[..., Any]) -> None:
+    add("--input", nargs="+", action="extend", metavar="FILE",
+        help="files or globs: text, CSV, TSV, JSON Lines, JSON, Parquet or an OpenAI batch")
+    add("--output", metavar="FILE", help="ends in .jsonl, .json, .csv, .tsv, .parquet or .txt")
+    add("--num_shards", type=_count, default=1, metavar="N", help="write N files, in no order")
+    add("--limit", type=_count, metavar="N", help="use only the first N rows")
+    add("--input_format", metavar="FORMAT", help="text, csv, tsv, jsonl, json or parquet")
+    add("--encoding", metavar="NAME", help="for files not in UTF-8, UTF-16 or Windows-1252")
+    add("--delimiter", metavar="CHAR", help="what separates a table's cells, such as ';' or tab")
+    add("--header_line", type=int, metavar="N", help="the line of a table's header; 0 for none")
+
+
+def _add_question(add: Callable[..., Any]) -> None:
+    add("--prompt", metavar="TEMPLATE", help='such as "Rate this: {review}"; by default the '
+        "prompt or messages column, or the only column")
+    add("--system", metavar="TEMPLATE", help="the system prompt; it may name columns too")
+    add("--image", action="append", metavar="TEMPLATE",
+        help='the path of an image to show with the prompt, such as "photos/{name}.jpg"')
+    add("--task", type=_one_of("generate", "select", "embed"), metavar="TASK",
+        help="generate (the default), select (the likeliest of --choices) or embed")
+    add("--no_chat", action="store_true", help="send prompts as they are, with no chat template")
+    add("--chat_template", metavar="FILE", help="a Jinja chat template to replace the model's")
+    add("--schema", metavar="JSON", help="a JSON Schema, or its file, that answers must fit")
+    add("--regex", metavar="PATTERN", help="a pattern that answers must match")
+    add("--choices", nargs="+", action="extend", metavar="CHOICE",
+        help="the only answers allowed: yes no, or yes,no")
+    add("--score", type=_one_of("sum", "mean"), metavar="HOW",
+        help="for select: the sum (the default) or mean of a choice's token logprobs")
+
+
+def _add_sampling(add: Callable[..., Any]) -> None:
+    add("--max_tokens", type=_count, metavar="N", help="the longest answer, in tokens")
+    add("--temperature", type=_number(lambda x: x >= 0, "0 or more"), metavar="X",
+        help="0 always takes the likeliest token")
+    add("--top_p", type=_number(lambda x: 0 < x <= 1, "above 0 and at most 1"), metavar="X")
+    add("--top_k", type=int, metavar="N")
+    add("--seed", type=int, metavar="N")
+    add("--stop", action="append", metavar="TEXT", help="text that ends an answer; repeatable")
+    add("--param", action="append", type=_pair, default=[], metavar="NAME=VALUE",
+        help="any other request field, such as min_p=0.1; repeatable")
+
+
+def _add_engine(add: Callable[..., Any]) -> None:
+    add("--model", help="a Hugging Face name or a folder")
+    add("--adapter", metavar="PATH", help="a LoRA adapter to answer with")
+    add("--max_model_len", metavar="N", type=_value, help="the context length, in tokens")
+    add("--tensor_parallel_size", type=_count, metavar="N", help="GPUs for one copy of the model")
+    add("--gpu_memory_utilization", type=_number(lambda x: 0 < x <= 1, "above 0 and at most 1"),
+        metavar="X", help="the share of GPU memory to take")
+    add("--dtype", help="such as bfloat16")
+    add("--server_flag", action="append", type=_switch_or_pair, default=[], metavar="NAME[=VALUE]",
+        help="any other flag of the server, such as quantization=fp8; repeatable")
+    add("--engine", metavar="NAME", help="vllm (the default), sglang, llama_cpp, spyre, aphrodite, "
+        "lightllm, command, a running server's URL, or module:name of an engine object")
+    add("--engine_arg", action="append", type=_pair, default=[], metavar="NAME=VALUE",
+        help="an argument of the engine, such as python=PATH or api_key_env=NAME; repeatable")
+
+
+def _add_run(add: Callable[..., Any]) -> None:
+    seconds = _number(lambda x: x > 0, "above 0")
+    add("--preview", nargs="?", const=3, type=_count, metavar="N",
+        help="print the first prompts and stop; no engine starts")
+    add("--group_by_prefix", action="store_true",
+        help="send rows that share a long prefix together, for the engine's cache")
+    add("--checkpoint_dir", metavar="FOLDER",
+        help="save answers here and keep them; by default OUTPUT.checkpoint, removed at the end")
+    add("--max_failure_ratio", type=_number(lambda x: 0 <= x <= 1, "from 0 to 1"), metavar="X",
+        help="fail if a larger share of rows fails; by default, if the first 100 all do")
+    add("--max_in_flight", type=_count, metavar="N", help="the most requests sent at once")
+    add("--startup_timeout", type=seconds, metavar="SECONDS", help="time for the engine to start")
+    add("--stall_timeout", type=seconds, metavar="SECONDS",
+        help="restart an engine that makes no progress for this long")
+    add("--request_timeout", type=seconds, metavar="SECONDS", help="fail a row that takes longer")
+    add("--verbose", "-v", action="store_true", help="show Beam's and the engine's own output")
+# fmt: on
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"\d+(_\d+)*", text) or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def _number(is_allowed: Callable[[float], bool], allowed: str) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not (math.isfinite(value) and is_allowed(value)):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number {allowed}")
+        return value
+
+    return convert
+
+
+def _one_of(*names: str) -> Callable[[str], str]:
+    def convert(text: str) -> str:
+        if text not in names:
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not one of {', '.join(names)}.{did_you_mean(text, names)}"
+            )
+        return text
+
+    return convert
+
+
+def _value(text: str) -> Any:
+    """JSON if it is JSON, else text."""
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _pair(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    return name.lstrip("-").replace("-", "_"), _value(value)
+
+
+def _switch_or_pair(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not re.fullmatch(r"[\w.-]+", name):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME or NAME=VALUE")
+    return name, _value(value) if equals else True

@@ -1,0 +1,44 @@
+"""Runs the commands of docs/command-line.md, on the echo server in place of a model."""
+
+import re
+import subprocess
+
+from tests.cli.files import ROOT, read_jsonl
+from tests.io.bucket import OBJECTS
+
+PAGE = (ROOT / "docs" / "command-line.md").read_text("utf-8")
+COMMANDS = [
+    command
+    for block in re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
+    for command in block.replace("\\\n", "").splitlines()
+]
+
+
+def test_the_local_commands_run(cli, server):
+    server.respond = lambda prompt: "yes"
+    for command in COMMANDS:
+        if not command.startswith("beam-vllm run "):
+            subprocess.run(command, shell=True, check=True)
+        elif "--runner" not in command:
+            engine = f" --engine {server.url} --engine_arg dialect=vllm"
+            assert cli(command.removeprefix("beam-vllm run ") + engine).status == 0, command
+    assert [row["id"] for row in read_jsonl("rated.jsonl")] == ["007", "008"]
+
+
+def test_the_dataflow_command_is_submitted(cli, submitted_job):
+    (command,) = (command for command in COMMANDS if "--runner" in command)
+    OBJECTS["bucket://my-bucket/reviews/a.csv"] = b"id,review\n1,Fine\n"
+    outcome = cli(command.removeprefix("beam-vllm run ").replace("gs://", "bucket://"))
+    assert submitted_job.get("machine_type") == "g2-standard-8", outcome.err
+
+
+def test_each_engine_in_the_table_is_accepted(cli):
+    for flags in re.findall(r"\| `(--engine[^`]+)`", PAGE):
+        flags = flags.replace("my_module:my_engine", "tests.cli.recipes:echo")
+        # The engine is built before the input is looked for, and so is never started.
+        assert "No file matches none.txt" in cli(f"{flags} --input none.txt --output o.txt").err
+
+
+def test_each_flag_on_the_page_exists(cli):
+    for flag in set(re.findall(r"`(--[a-z_]+)", PAGE)) - {"--help"}:
+        assert "There is no flag" not in cli(flag).err

@@ -1,0 +1,97 @@
+"""The command as a process of its own: signals, terminals and what it prints."""
+
+import contextlib
+import fcntl
+import os
+import pathlib
+import pty
+import re
+import signal
+import struct
+import subprocess
+import sys
+import termios
+import time
+
+import psutil
+import pytest
+
+from tests.cli.files import SUBPROCESS_ENV, read_jsonl
+
+FLAGS = "--model m --engine tests.cli.recipes:gated --input in.txt --output out.jsonl"
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_running(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def saved_answers():
+    parts = pathlib.Path("out.jsonl.checkpoint").glob("[!.]*")
+    return sum(path.read_bytes().count(b"answer ") for path in parts)
+
+
+@pytest.fixture
+def start(cli, tmp_path):
+    pathlib.Path("in.txt").write_text("".join(f"{tmp_path} {n}\n" for n in range(20)))
+    processes = []
+
+    def start(stderr):
+        argv = [sys.executable, "-m", "beam_vllm", "run", *FLAGS.split()]
+        env = os.environ | SUBPROCESS_ENV
+        processes.append(subprocess.Popen(argv, env=env, stderr=stderr, text=True))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+def test_ctrl_c_stops_the_engine_and_the_same_command_resumes(start, cli):
+    process = start(subprocess.PIPE)
+    wait_for(lambda: saved_answers() == 10)
+    second = cli(FLAGS)
+    assert (second.status, "Another run is writing" in second.err) == (2, True)
+
+    process.send_signal(signal.SIGINT)
+    err = process.communicate()[1]
+    assert process.returncode == 1
+    assert not is_running(int(pathlib.Path("engine.pid").read_text()))
+    assert re.search(r"^\d+/20 rows", err, re.MULTILINE)
+    assert "The same command resumes." in err
+    assert "Traceback" not in err
+    assert not os.path.exists("out.jsonl")
+
+    os.remove("asked")
+    pathlib.Path("open").touch()
+    status, _, err = cli(FLAGS)
+    assert (status, "20 answered (10 from the checkpoint)" in err) == (0, True)
+    assert sorted(map(int, pathlib.Path("asked").read_text().split())) == list(range(10, 20))
+    assert [row["answer"] for row in read_jsonl("out.jsonl")] == [f"answer {n}" for n in range(20)]
+    assert [name for name in os.listdir() if "out" in name] == ["out.jsonl"]
+
+
+def test_a_terminal_gets_a_bar_and_no_noise(start):
+    screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    process = start(terminal)
+    os.close(terminal)
+    shown = b""
+    with open(screen, "rb", buffering=0) as file, contextlib.suppress(OSError):
+        while more := file.read(4096):
+            shown += more
+            if re.search(rb" 50%\|.+\| 10/20 rows", shown):
+                pathlib.Path("open").touch()
+    assert process.wait() == 0
+    lines = [line.rpartition("\r")[2] for line in shown.decode().split("\r\n")]
+    expected = r"Starting m|m is ready|Done in .* 20 answered|Tokens:|Answers:  out.jsonl|$"
+    assert [line for line in lines if not re.match(expected, line)] == []

@@ -1,0 +1,43 @@
+import csv
+import os
+import pathlib
+import subprocess
+import sys
+import time
+
+from tests.cli.files import SUBPROCESS_ENV, read_jsonl
+
+EMPTY, OVER_LONG = 30, 60
+
+
+def test_a_csv_comes_out_whole_and_in_order_after_a_kill(model, tmp_path):
+    rows = [{"id": f"{n:03}", "avis": f"Crème brûlée n°{n}, très bon"} for n in range(100)]
+    rows[EMPTY]["avis"] = ""
+    rows[OVER_LONG]["avis"] = "très long " * 9000
+    with open(tmp_path / "avis.csv", "w", encoding="cp1252", newline="") as file:
+        writer = csv.DictWriter(file, ["id", "avis"], delimiter=";")
+        writer.writeheader()
+        writer.writerows(rows)
+    argv = [sys.executable, "-m", "beam_vllm", "run", "--model", model, "--input", "avis.csv"]
+    argv += ["--prompt", "Repeat: {avis}", "--output", "out.jsonl", "--max_tokens", "4"]
+    argv += ["--temperature", "0", "--max_in_flight", "8"]
+    place = {"cwd": tmp_path, "env": os.environ | SUBPROCESS_ENV}
+
+    checkpoint = pathlib.Path(tmp_path, "out.jsonl.checkpoint")
+    with subprocess.Popen(argv, **place) as first:
+        while first.poll() is None and not any(checkpoint.glob("[!.]*")):
+            time.sleep(0.05)
+        first.kill()
+    assert not (tmp_path / "out.jsonl").exists()
+
+    second = subprocess.run(argv, capture_output=True, text=True, **place)
+    assert second.returncode == 3, second.stderr
+    assert "from the checkpoint" in second.stderr
+    answered = read_jsonl(tmp_path / "out.jsonl")
+    expected = [row for n, row in enumerate(rows) if n not in (EMPTY, OVER_LONG)]
+    assert [{"id": row["id"], "avis": row["avis"]} for row in answered] == expected
+    assert all(row["answer"] and 0 < row["completion_tokens"] <= 4 for row in answered)
+    failed = read_jsonl(tmp_path / "out.failed.jsonl")
+    assert [(row["id"], row["source_line"]) for row in failed] == [("030", 32), ("060", 62)]
+    assert failed[1]["avis"] == rows[OVER_LONG]["avis"]
+    assert sorted(os.listdir(tmp_path)) == ["avis.csv", "out.failed.jsonl", "out.jsonl"]
