@@ -85,7 +85,7 @@ class Ask(beam.DoFn):
         self._model = Model(step.handler)
         self._task = step.handler._task(self._model.settings, step.inference_args)
         self._job = self._task.job(step.built_at)
-        self._guard = failure_limits.guard_of(step.id)
+        self._guard = failure_limits.guard_of(step.id, step.max_failure_ratio, step.is_bounded)
 
     def start_bundle(self) -> None:
         self.teardown()
@@ -102,8 +102,8 @@ class Ask(beam.DoFn):
     ) -> Iterable[Any]:
         try:
             row = element if self._prepared else self._step.prepare(self._task, element)[0]
-            watched = self._step.max_failure_ratio is None and not row.is_repeat
-            ticket = (row.example, timestamp, window, pane, watched and self._guard.watch())
+            watched = not row.is_repeat and self._guard.admit()
+            ticket = (row.example, timestamp, window, pane, watched)
             if isinstance(row.question, RowFault):
                 yield self._emit(Outcome(ticket, row.question))
             elif row.saved:
@@ -165,9 +165,7 @@ class Ask(beam.DoFn):
         else:
             output = PredictionResult(example, outcome.result.inference)
         if watched:
-            self._guard.note_watched(failure)
-        elif not self._step.is_bounded and self._step.max_failure_ratio is not None:
-            self._guard.note_running(failure, self._step.max_failure_ratio)
+            self._guard.note(failure)
         if self._writer:
             self._writer.check()
         self._tally.count(outcome, resumed=resumed)

@@ -14,22 +14,43 @@ _FIRST_ROWS = 100
 
 
 class Guard:
-    """One step's record in one process. It outlives DoFns, which runners drop and remake."""
+    """One step's record in one process. It outlives DoFns, which runners drop and remake.
 
+    Rows are counted as they go in, because failures come out sooner than answers do.
+    """
+
+    def admit(self) -> bool:
+        """Whether this row's outcome is to be noted."""
+        return False
+
+    def note(self, failure: Failure | None) -> None:
+        """Raises RowError if the job should stop."""
+
+    def reset(self) -> None:
+        """The bundle failed, and its rows may come again."""
+
+
+class _CountingGuard(Guard):
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._watched = self._rows = self._failures = 0
-        self._cleared = False
+        self._rows = self._failures = 0
 
-    def watch(self) -> bool:
-        """Whether the next row is among the first. Order of arrival would not do: failures race."""
+    def reset(self) -> None:
+        with self._lock:
+            self._rows = self._failures = 0
+
+
+class _FirstRows(_CountingGuard):
+    _cleared = False
+
+    def admit(self) -> bool:
         if self._cleared:
             return False
         with self._lock:
-            self._watched += 1
-            return self._watched <= _FIRST_ROWS
+            self._rows += 1
+            return self._rows <= _FIRST_ROWS
 
-    def note_watched(self, failure: Failure | None) -> None:
+    def note(self, failure: Failure | None) -> None:
         with self._lock:
             self._cleared |= failure is None
             self._failures += failure is not None
@@ -40,25 +61,34 @@ class Guard:
                     "max_failure_ratio."
                 )
 
-    def reset(self) -> None:
-        """The bundle failed, and its rows may come again."""
-        with self._lock:
-            self._watched = self._rows = self._failures = 0
 
-    def note_running(self, failure: Failure | None, most: float) -> None:
-        """For a stream, which has no whole to take the ratio of."""
+class _RunningRatio(_CountingGuard):
+    """For a stream, which has no whole to take the ratio of."""
+
+    def __init__(self, most: float) -> None:
+        super().__init__()
+        self._most, self._latest = most, ""
+
+    def admit(self) -> bool:
         with self._lock:
             self._rows += 1
-            self._failures += failure is not None
-            if failure and self._rows >= _FIRST_ROWS:
-                _check_ratio((self._rows, self._failures, _sample(failure)), most)
+        return True
+
+    def note(self, failure: Failure | None) -> None:
+        with self._lock:
+            if failure:
+                self._failures, self._latest = self._failures + 1, _sample(failure)
+            if self._rows >= _FIRST_ROWS:
+                _check_ratio((self._rows, self._failures, self._latest), self._most)
 
 
 _guards: dict[str, Guard] = {}
 
 
-def guard_of(step_id: str) -> Guard:
-    return _guards.setdefault(step_id, Guard())
+def guard_of(step_id: str, max_failure_ratio: float | None, is_bounded: bool) -> Guard:
+    if max_failure_ratio is None:
+        return _guards.setdefault(step_id, _FirstRows())
+    return Guard() if is_bounded else _guards.setdefault(step_id, _RunningRatio(max_failure_ratio))
 
 
 class CheckFailureRatio(beam.PTransform):
