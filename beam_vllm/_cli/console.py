@@ -26,6 +26,7 @@ _FLAG_OF_ARGUMENT = {
     r"Endpoint\(\.\.\., dialect=VLLM\(\)\)": "--engine_arg dialect=vllm",
     r"(?<![-\w])(max_failure_ratio|max_in_flight|(?:startup|stall|request)_timeout)\b": r"--\1",
     r" \(\w+= in ReadRows\)": "",
+    r"\brequest_fn raised ": "",
 }
 
 

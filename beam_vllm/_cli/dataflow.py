@@ -48,6 +48,8 @@ def _local_paths(args: argparse.Namespace, values: dict[str, Any]) -> Iterator[s
     shared = [
         *(("input", path) for path in args.input),
         ("output", args.output),
+        # A template that starts with a column may be remote, and an absolute one in the image.
+        *(("image", path) for path in args.image or () if not path.startswith(("{", "/"))),
         ("checkpoint_dir", args.checkpoint_dir),
         *((flag, values[flag]) for flag in ("temp_location", "staging_location")),
     ]

@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Iterator, Sequence
 
@@ -16,6 +15,7 @@ from beam_vllm._types.errors import BeamVLLMError, ConfigError, did_you_mean
 
 ALL_ANSWERED, OTHER_ERROR, USAGE_ERROR, SOME_FAILED = 0, 1, 2, 3
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ERROR_IN_TRACEBACK = re.compile(r"^beam_vllm\.[\w.]+\.(\w+Error): ", re.MULTILINE)
 _STEP_NAME = re.compile(r"\s*\[while running .*", re.DOTALL)
 
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _without_command(words)
         args, beam_words = flags.parse(words[1:])
         verbose = args.verbose
-        with logging_to_console(verbose=verbose), _termination_as_interrupt():
+        with logging_to_console(verbose=verbose), _interruptible():
             # Imported late, so that help and mistyped values need not wait for Beam.
             from beam_vllm._cli.run import run
 
@@ -72,13 +72,22 @@ def _explain(error: Exception) -> int:
 
 
 @contextlib.contextmanager
-def _termination_as_interrupt() -> Iterator[None]:
-    """`kill`, a scheduler and `docker stop` end a run as cleanly as Ctrl-C does."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+def _interruptible() -> Iterator[None]:
+    """Ctrl-C and `kill` both end in a KeyboardInterrupt, even if Beam wraps it on the way."""
+    interrupted = False
+
+    def interrupt(number: int, frame: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        raise KeyboardInterrupt
+
+    before = {number: signal.signal(number, interrupt) for number in _STOP_SIGNALS}
     try:
         yield
+    except Exception as error:
+        if interrupted:
+            raise KeyboardInterrupt from error
+        raise
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)

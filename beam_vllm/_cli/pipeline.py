@@ -11,6 +11,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.pipeline import Pipeline
 from apache_beam.runners.runner import PipelineState
 
+from beam_vllm._cli.console import in_flags
 from beam_vllm._cli.progress import CountRows
 from beam_vllm._types.errors import BeamVLLMError
 
@@ -30,7 +31,11 @@ def run_pipeline(steps: Steps, options: PipelineOptions, progress_folder: str | 
     # workers. Locally, one large bundle keeps the engine fullest.
     rows, unreadable = pipeline | "Read" >> steps.read
     results, failures = rows | "Generate" >> steps.generate
-    outcomes = (results, failures, unreadable)
+    outcomes = (
+        results,
+        failures | "RewordFailures" >> beam.Map(_reword),
+        unreadable | "RewordUnreadable" >> beam.Map(_reword),
+    )
     _ = outcomes | "Write" >> steps.write | "Summary" >> beam.Map(steps.save_summary)
     if progress_folder:
         for number, outcome in enumerate(outcomes):
@@ -46,6 +51,10 @@ def run_pipeline(steps: Steps, options: PipelineOptions, progress_folder: str | 
     if state not in (PipelineState.DONE, None):
         raise BeamVLLMError(f"The job ended in the state {state}. See the runner's logs.")
     return _resumed_rows(job)
+
+
+def _reword(failure: Any) -> Any:
+    return dataclasses.replace(failure, message=in_flags(failure.message))
 
 
 def _resumed_rows(job: Any) -> int:

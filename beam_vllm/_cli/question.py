@@ -64,8 +64,13 @@ class Question:
             if self.route != "chat":
                 raise ConfigError(f"{path} holds chat messages. Remove --no_chat or --task.")
         elif len(columns) == 1:
-            if columns[0] not in self._only_columns:
-                _LOG.info("The prompts are the only column of %s, %r.", path, columns[0])
+            if columns[0] not in self._only_columns and columns[0] != "column_1":
+                _LOG.info(
+                    "The prompts are the only column of %s. If %r is a row and not that column's "
+                    "name, set --header_line 0.",
+                    path,
+                    columns[0],
+                )
             self._only_columns.add(columns[0])
         else:
             raise ConfigError(

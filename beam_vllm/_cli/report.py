@@ -4,7 +4,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from beam_vllm._cli.console import in_flags, say
+from beam_vllm._cli.console import say
 
 _MAX_MESSAGE_CHARS = 400
 
@@ -24,7 +24,7 @@ def report(summary: dict[str, Any], resumed: int, seconds: float) -> None:
     if failed:
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in sorted(failed.items()))
         say(f"Failures: {summary['failed_file']} ({kinds})")
-        say(f"          The first: {in_flags(summary['first_failure'])[:_MAX_MESSAGE_CHARS]}")
+        say(f"          The first: {summary['first_failure'][:_MAX_MESSAGE_CHARS]}")
     if summary["cut_off"]:
         say(
             'Answers that were cut off have finish_reason "length". To lengthen them, raise '

@@ -12,6 +12,7 @@ from beam_vllm.io._settings import ReadSettings
 
 _LOG = logging.getLogger("beam_vllm")
 
+_MANY_ROWS = 100_000
 _GLANCE_FILES = 10
 _GLANCE_ROWS = 1000
 _GLANCE_BYTES = 8 << 20
@@ -40,6 +41,8 @@ def survey(
         items = read_file(path, settings, glance_bytes=_GLANCE_BYTES if glance else None)
         for item in itertools.islice(items, _GLANCE_ROWS if glance and not left else left):
             total += 1
+            if total == _MANY_ROWS:
+                _LOG.info("Checking every row of the input before the engine starts.")
             if isinstance(item, Row):
                 first_row = item if first_row is None else first_row
                 columns.setdefault(path, {}).update(item)

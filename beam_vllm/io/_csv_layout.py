@@ -96,10 +96,10 @@ def _layouts(lines: list[str], delimiter: str, settings: ReadSettings) -> list[L
             break
         else:
             # A full row above would be data, unless an empty row sets it apart.
+            is_set_apart = header.line in after_blank and len(after_blank) < len(records) - 1
             possible = all(_is_remark(r) or r.filled < header.filled for r in above) or (
-                header.line in after_blank and _are_names(header.cells) and index < len(below)
-                and len(after_blank) < len(records) - 1
-            )  # fmt: skip
+                is_set_apart and _are_names(header.cells) and index < len(below)
+            )
         if possible and header.problem is None:
             gaps = re.sub(r'"[^"]*"', '""', header.raw.rstrip().rstrip(delimiter)).split(delimiter)
             padded = len(gaps) > 1 and all(gap.startswith(" ") for gap in gaps[1:])
@@ -145,19 +145,24 @@ def _by_shape(path: str, layouts: list[Layout]) -> Layout:
     wide = [layout for layout in layouts if not _is_remark(layout.header)]
     tables = [layout for layout in wide if _is_table(layout)]
     first = min(layouts, key=lambda layout: (layout.header.line, -layout.header.filled))
-    if first in wide and first not in tables and _are_names(first.header.cells) and not tables:
-        return first  # A header above many malformed rows.
-    if tables:
-        table = _best(path, tables)
-        title = table.above[-1] if table.above else None
-        if title is None or len(title.cells) > 1 or title.raw.startswith(("#", "//")):
-            return table
-        if _are_names(table.header.cells) and table.below and not table.padded:
-            return table
-        if title.line + 1 == table.header.line and not _are_names(title.cells):
-            raise _unclear_header(path, title, table.header)
-        if title.line + 1 < table.header.line:
-            return table
+    if not tables:
+        has_malformed_rows = first in wide and _are_names(first.header.cells)
+        return first if has_malformed_rows else _one_column(path, layouts)
+    table = _best(path, tables)
+    title = table.above[-1] if table.above else None
+    if (
+        title is None
+        or len(title.cells) > 1
+        or title.raw.startswith(("#", "//"))
+        or title.line + 1 < table.header.line
+    ):
+        return table
+    # One cell right above several is a title, or the name of a column whose cells hold commas.
+    could_be_table = _are_names(table.header.cells) and table.below and not table.padded
+    if could_be_table and len(title.raw.split()) > 1:
+        return table
+    if could_be_table or not _are_names(title.cells):
+        raise _unclear_header(path, title, table.header)
     return _one_column(path, layouts)
 
 
@@ -172,7 +177,7 @@ def _one_column(path: str, layouts: list[Layout]) -> Layout:
     is_set_apart = len(below) > 1 and header.line + 1 < below[0].line == below[1].line - 1
     if is_set_apart and _are_names(below[0].cells):
         raise _unclear_header(path, header, below[0])
-    if not _are_names([header.raw.strip().strip('"')]):
+    if not _are_names([header.raw.strip().strip('"')]) or ", " in header.raw:
         raise InputError(
             f"Line {header.line} of {path} ({_excerpt(header)}) may be a column's name or the "
             f"first row. Set {setting('header_line')} to the header's line, or to 0 if there is "
@@ -185,8 +190,8 @@ def _best(path: str, layouts: list[Layout]) -> Layout:
     """For each delimiter the topmost header counts; then the delimiter that fits best wins."""
     topmost = {layout.delimiter: layout for layout in reversed(layouts)}.values()
 
-    def merit(layout: Layout) -> tuple[float, int]:
-        return layout.agreement, len(layout.header.cells)
+    def merit(layout: Layout) -> tuple[float, int, int]:
+        return layout.agreement, len(layout.header.cells), -layout.header.line
 
     best, *others = sorted(topmost, key=merit, reverse=True)
     if others and merit(others[0]) == merit(best):

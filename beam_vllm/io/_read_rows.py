@@ -55,7 +55,7 @@ class ReadRows(beam.PTransform):
         names = (columns,) if isinstance(columns, str) else tuple(columns)
         self._settings = ReadSettings(input_format, encoding, delimiter, header_line, names)
 
-    def expand(self, begin: Any) -> tuple[beam.PCollection, beam.PCollection]:
+    def expand(self, begin: Any) -> Any:  # Beam warns about a tuple in a type hint.
         files = list(enumerate(find_files(self._patterns)))
         # A limit counts across files, so one worker then reads them all.
         groups = [files] if self._limit else [[file] for file in files]

@@ -4,15 +4,15 @@ import shlex
 
 import pytest
 
-from tests.io.bucket import OBJECTS
+from tests.io.memory_store import OBJECTS
 
 GPU = "worker_accelerator=type:nvidia-l4;count:1;install-nvidia-driver:latest"
 FLAGS = {
     "runner": "DataflowRunner",
     "model": "org/model",
-    "input": "bucket://in.txt",
-    "output": "bucket://out.jsonl",
-    "temp-location": "bucket://tmp",
+    "input": "memory://in.txt",
+    "output": "memory://out.jsonl",
+    "temp-location": "memory://tmp",
     "sdk-container-image": "image",
     "disk_size_gb": "100",
     "dataflow_service_options": GPU,
@@ -21,7 +21,7 @@ FLAGS = {
 
 @pytest.fixture
 def submit(cli, submitted_job):
-    OBJECTS["bucket://in.txt"] = b"hello\n"
+    OBJECTS["memory://in.txt"] = b"hello\n"
 
     def submit(**changes):
         flags = {name: value for name, value in (FLAGS | changes).items() if value}

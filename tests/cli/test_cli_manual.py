@@ -4,7 +4,7 @@ import re
 import subprocess
 
 from tests.cli.files import ROOT, read_jsonl
-from tests.io.bucket import OBJECTS
+from tests.io.memory_store import OBJECTS
 
 PAGE = (ROOT / "docs" / "command-line.md").read_text("utf-8")
 COMMANDS = [
@@ -27,8 +27,8 @@ def test_the_local_commands_run(cli, server):
 
 def test_the_dataflow_command_is_submitted(cli, submitted_job):
     (command,) = (command for command in COMMANDS if "--runner" in command)
-    OBJECTS["bucket://my-bucket/reviews/a.csv"] = b"id,review\n1,Fine\n"
-    outcome = cli(command.removeprefix("beam-vllm run ").replace("gs://", "bucket://"))
+    OBJECTS["memory://my-bucket/reviews/a.csv"] = b"id,review\n1,Fine\n"
+    outcome = cli(command.removeprefix("beam-vllm run ").replace("gs://", "memory://"))
     assert submitted_job.get("machine_type") == "g2-standard-8", outcome.err
 
 

@@ -53,7 +53,7 @@ def start(cli, tmp_path):
     yield start
     for process in processes:
         process.kill()
-        process.communicate()
+        process.wait()
 
 
 def test_ctrl_c_stops_the_engine_and_the_same_command_resumes(start, cli):
@@ -67,8 +67,7 @@ def test_ctrl_c_stops_the_engine_and_the_same_command_resumes(start, cli):
     assert process.returncode == 1
     assert not is_running(int(pathlib.Path("engine.pid").read_text()))
     assert re.search(r"^\d+/20 rows", err, re.MULTILINE)
-    assert "The same command resumes." in err
-    assert "Traceback" not in err
+    assert err.endswith("The same command resumes.\nInterrupted.\n")
     assert not os.path.exists("out.jsonl")
 
     os.remove("asked")

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tests.cli.files import read_jsonl, write_jsonl
-from tests.io.bucket import OBJECTS
+from tests.io.memory_store import OBJECTS
 
 REVIEWS = "--input reviews.csv --prompt 'Rate: {review}'"
 COUNTS = {"finish_reason": "stop", "prompt_tokens": 3, "completion_tokens": 2}
@@ -37,6 +37,7 @@ def test_each_bad_row_fails_alone_with_its_line(run):
     ]
     for row, reason in zip(failed, ["empty", "too long", "3 cells"], strict=True):
         assert reason in row["error"]
+    assert failed[0]["error"].startswith("in.csv, line 3: every cell")
     assert status == 3
     assert "2 answered, 3 failed, 1 cut off" in err
     assert "out.failed.jsonl" in err
@@ -127,11 +128,11 @@ def test_a_batch_gives_batch_output_by_custom_id(cli, server):
 
 def test_shards_on_another_filesystem_leave_nothing_else_behind(run):
     OBJECTS.clear()
-    OBJECTS["bucket://in.txt"] = b"a\nb\nc\nd\n"
-    assert run("--input bucket://in.txt --output bucket://o/out.txt --num_shards 2").status == 0
-    shards = [OBJECTS.pop(f"bucket://o/out-0000{n}-of-00002.txt") for n in range(2)]
+    OBJECTS["memory://in.txt"] = b"a\nb\nc\nd\n"
+    assert run("--input memory://in.txt --output memory://o/out.txt --num_shards 2").status == 0
+    shards = [OBJECTS.pop(f"memory://o/out-0000{n}-of-00002.txt") for n in range(2)]
     assert sorted(b"".join(shards).split()) == [b"A", b"B", b"C", b"D"]
-    assert list(OBJECTS) == ["bucket://in.txt"]
+    assert list(OBJECTS) == ["memory://in.txt"]
 
 
 def test_a_named_checkpoint_is_kept_and_used(run, server):

@@ -10,7 +10,7 @@ import pytest
 
 from beam_vllm import ConfigError, Failure
 from beam_vllm.io import ReadRows, Row
-from tests.io.bucket import OBJECTS
+from tests.io.memory_store import OBJECTS
 
 _SEEN = []
 
@@ -171,6 +171,12 @@ def test_nameless_and_repeated_columns_keep_their_cells(load):
             {"header_line": 3},
             [{"question": "Why?"}],
         ),
+        (
+            "city\nLima,Peru\nRome,Italy\n",
+            "--header_line",
+            {"header_line": 1},
+            [{"city": "Lima,Peru"}, {"city": "Rome,Italy"}],
+        ),
         ("a,b;c\n1,2;3\n", "--delimiter", {"delimiter": ";"}, [{"a,b": "1,2", "c": "3"}]),
     ],
 )
@@ -246,8 +252,8 @@ def test_parquet_keeps_its_types(tmp_path):
 
 
 def test_a_limit_counts_across_the_files_of_any_filesystem():
-    OBJECTS.update({"bucket://in/2.txt.gz": gzip.compress(b"c\nd\n"), "bucket://in/1.txt": b"a\nb"})
-    rows, _ = read("bucket://in/*", limit=3)
+    OBJECTS.update({"memory://in/2.txt.gz": gzip.compress(b"c\nd\n"), "memory://in/1.txt": b"a\nb"})
+    rows, _ = read("memory://in/*", limit=3)
     assert [row["prompt"] for row in rows] == ["a", "b", "c"]
 
 

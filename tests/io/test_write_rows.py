@@ -14,7 +14,7 @@ from apache_beam.testing.util import assert_that, equal_to
 
 from beam_vllm import ConfigError, Failure
 from beam_vllm.io import ReadRows, Row, WriteRows
-from tests.io.bucket import OBJECTS
+from tests.io.memory_store import OBJECTS
 
 ADDED = {"finish_reason": "stop", "prompt_tokens": 3, "completion_tokens": 2}
 
@@ -131,10 +131,10 @@ def test_parquet_shards_share_one_schema_that_fits_every_row(tmp_path):
 def test_what_is_written_reads_back_on_any_filesystem(name):
     OBJECTS.clear()
     rows = [{"id": "007", "text": 'é,\t"x"\ny'}, {"id": "NA", "text": "z"}]
-    write(rows, f"bucket://out/{name}")
-    assert list(OBJECTS) == [f"bucket://out/{name}"]
+    write(rows, f"memory://out/{name}")
+    assert list(OBJECTS) == [f"memory://out/{name}"]
     with beam.Pipeline("FnApiRunner") as pipeline:
-        read, _ = pipeline | ReadRows(f"bucket://out/{name}")
+        read, _ = pipeline | ReadRows(f"memory://out/{name}")
         assert_that(read, equal_to(rows))
 
 

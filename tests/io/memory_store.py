@@ -1,4 +1,4 @@
-"""A stand-in for an object store: `bucket://` paths, kept in memory, with no folders."""
+"""A stand-in for an object store: `memory://` paths, kept in memory, with no folders."""
 
 import io
 
@@ -20,10 +20,10 @@ class _Upload(io.BytesIO):
         super().close()
 
 
-class BucketFileSystem(FileSystem):
+class MemoryFileSystem(FileSystem):
     @classmethod
     def scheme(cls):
-        return "bucket"
+        return "memory"
 
     def join(self, basepath, *paths):
         return "/".join([basepath.rstrip("/"), *paths])
