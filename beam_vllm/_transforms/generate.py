@@ -10,7 +10,7 @@ import apache_beam as beam
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.typehints.decorators import IOTypeHints
 
-from beam_vllm._transforms import checkpoint_parts, prefix, resume, rows
+from beam_vllm._transforms import checkpoint_parts, dask_runner, prefix, resume, rows
 from beam_vllm._transforms.ask import Ask, Prepare, Step
 from beam_vllm._transforms.failure_limits import CheckFailureRatio
 from beam_vllm._transforms.handler_base import Handler
@@ -79,6 +79,7 @@ class Generate(beam.PTransform):
                 "checkpoint_dir needs bounded input: a stream has no end at which rows could be "
                 "joined with saved answers. Leave it out; a streaming runner keeps its own place."
             )
+        dask_runner.mend(elements.pipeline.runner)
         step = Step(
             self._handler,
             self._request_fn,
