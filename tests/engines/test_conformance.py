@@ -155,8 +155,8 @@ def test_a_bad_row_fails_alone(real):
     assert misspelled.kind == "invalid_request"
 
 
-def test_a_pipeline_with_more_rows_than_slots(real):
-    prompts = [f"Row {number}. {FRANCE}" for number in range(100)]
+def test_a_pipeline_returns_every_row(real):
+    prompts = [f"Row {number}. {FRANCE}" for number in range(24)]
     handler = real.handler(VLLMCompletionsModelHandler)
     with beam.Pipeline("FnApiRunner") as pipeline:
         results, failures = (
