@@ -82,7 +82,10 @@ class FakeModel:
 
     def _run(self, prompt: str, body: Json) -> Any:
         assert self._respond
-        answer = self._respond(prompt, body) if self._takes_body else self._respond(prompt)
+        try:
+            answer = self._respond(prompt, body) if self._takes_body else self._respond(prompt)
+        except StopIteration as error:  # A future cannot hold this one, and would never finish.
+            raise RuntimeError("respond ran out of answers") from error
         if not isinstance(answer, Iterator):
             return answer
         pieces = []

@@ -1,10 +1,8 @@
 """Tests here run on real vLLM, and share one server: the default one for MODEL."""
 
-import contextlib
-import subprocess
-import sys
-
 import pytest
+
+from tests.support import program
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -17,16 +15,27 @@ sys.stdin.read()
 """
 
 
-@contextlib.contextmanager
-def held_server():
-    argv = [sys.executable, "-c", _HOLD]
-    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
-        assert holder.stdout.readline() == "ready\n"
-        yield holder
-
-
 @pytest.fixture(scope="session")
-def model():
+def holder():
+    """The process whose lease keeps the server up between tests."""
+    with program(_HOLD) as process:
+        assert process.stdout.readline() == "ready\n"
+        yield process
+
+
+@pytest.fixture
+def model(holder):
     """The model's name. Any handler for it with no server flags, in any process, is served."""
-    with held_server():
-        yield MODEL
+    assert holder.poll() is None
+    return MODEL
+
+
+def pytest_collection_modifyitems(items):
+    """Real engines go last, and the shared one is gone before the others start."""
+    last = ["test_kills.py", "test_own_servers.py"]
+
+    def place(item):
+        is_real = item.path.parent.name == "real"
+        return is_real, last.index(item.path.name) if item.path.name in last else -1
+
+    items.sort(key=place)

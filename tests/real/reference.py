@@ -1,0 +1,47 @@
+"""The same models under transformers, as the yardstick for what the handlers return."""
+
+import functools
+
+
+@functools.cache
+def _load(name, kind="AutoModelForCausalLM"):
+    import torch
+    import transformers
+
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(1)  # The engine is running beside us.
+    model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+    return transformers.AutoTokenizer.from_pretrained(name), model.eval()
+
+
+def token_ids(name, text):
+    return _load(name)[0](text).input_ids
+
+
+def greedy(name, prompt, max_tokens, template=None):
+    """`prompt` is text or messages."""
+    tokenizer, model = _load(name)
+    if not isinstance(prompt, str):
+        prompt = tokenizer.apply_chat_template(
+            prompt, chat_template=template, add_generation_prompt=True, tokenize=False
+        )
+    given = tokenizer(prompt, return_tensors="pt")
+    ids = model.generate(**given, max_new_tokens=max_tokens, do_sample=False)[0]
+    return tokenizer.decode(ids[given.input_ids.shape[1] :], skip_special_tokens=True)
+
+
+def choice_logprobs(name, prompt, choice):
+    """Of the tokens that hold any of the choice's characters."""
+    tokenizer, model = _load(name)
+    given = tokenizer(prompt + choice, return_tensors="pt", return_offsets_mapping=True)
+    logprobs = model(given.input_ids).logits[0].log_softmax(-1)
+    return [
+        logprobs[place - 1, token].item()
+        for place, token in enumerate(given.input_ids[0])
+        if given.offset_mapping[0, place, 1] > len(prompt)
+    ]
+
+
+def embedding(name, text):
+    tokenizer, model = _load(name, "AutoModel")
+    return model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0).numpy()

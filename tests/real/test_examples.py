@@ -1,0 +1,55 @@
+"""The example programs, on real vLLM."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from beam_vllm.examples import text_completion
+from tests.support import ROOT, pipeline
+
+
+def run_example(name):
+    argv = [sys.executable, ROOT / "examples" / f"{name}.py"]
+    return subprocess.run(argv, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "count"),
+    [
+        ("classify_reviews", r"\| sentiment='\w+' stars=\d \| .+", 3),
+        ("multiple_choice", r"Accuracy: 100%", 1),
+        ("mixed_sampling", r"=> \[.+\]", 4),
+        ("stream_tokens", r"\w.*\nFirst token after \d+\.\d\d s", 1),
+    ],
+)
+def test_example_program(model, name, line, count):
+    assert len(re.findall(line, run_example(name))) == count
+
+
+def test_text_completion_as_a_module(model, tmp_path):
+    argv = [sys.executable, "-m", "beam_vllm.examples.text_completion", "--output", "out.txt"]
+    subprocess.run([*argv, "--chat", "False", "--max_tokens=8"], cwd=tmp_path, check=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["out.txt"]
+    lines = (tmp_path / "out.txt").read_text().splitlines()
+    assert len(lines) == 5
+    assert lines[0].startswith("The capital of France is => Paris")
+
+
+def test_text_completion_chat(model, tmp_path):
+    argv = ["--output", str(tmp_path / "out"), "--chat", "--max_tokens", "12"]
+    text_completion.run(argv, save_main_session=False, test_pipeline=pipeline())
+    lines = (tmp_path / "out").read_text().splitlines()
+    assert len(lines) == 5
+    assert re.match(r"user: What is the capital of France\? => .*Paris", lines[0])
+
+
+def test_a_200_line_file_comes_out_whole(model, tmp_path):
+    prompts = [f"Café {number} is" for number in range(200)]
+    (tmp_path / "in").write_text("\r\n".join(prompts), encoding="utf-8-sig")
+    argv = [f"--input={tmp_path / 'in'}", f"--output={tmp_path / 'out'}", "--max_tokens=2"]
+    text_completion.run(argv, save_main_session=False)
+    lines = (tmp_path / "out").read_text().splitlines()
+    assert sorted(line.partition(" => ")[0] for line in lines) == sorted(prompts)
+    assert not any("FAILED" in line for line in lines)

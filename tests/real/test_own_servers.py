@@ -1,0 +1,143 @@
+"""Features that need a real vLLM server of their own."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from beam_vllm import (
+    EngineError,
+    Request,
+    VLLMChatModelHandler,
+    VLLMCompletionsModelHandler,
+    VLLMEmbeddingsModelHandler,
+)
+from beam_vllm._pump import registry
+from tests.real import reference
+from tests.real.conftest import MODEL
+from tests.real.test_answers import CONVERSATION, FRANCE
+from tests.real.test_examples import run_example
+from tests.support import infer
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+TEMPLATE = "{% for m in messages %}{{ m.role | upper }} SAYS {{ m.content }}\n{% endfor %}REPLY:"
+
+
+@pytest.fixture(autouse=True)
+def one_engine_at_a_time():
+    yield
+    registry.shut_down()
+
+
+def random_adapter(folder, seed):
+    import torch
+    from safetensors.torch import save_file
+
+    generator, weights = torch.Generator().manual_seed(seed), {}
+    for layer in range(30):
+        name = f"base_model.model.model.layers.{layer}.self_attn.o_proj"
+        for part, shape in (("lora_A", (8, 576)), ("lora_B", (576, 8))):
+            weights[f"{name}.{part}.weight"] = torch.randn(shape, generator=generator) * 0.3
+    folder.mkdir()
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_a_custom_template_a_served_name_adapters_and_tools(tmp_path):
+    """One test, because each start takes a minute."""
+    (tmp_path / "template.jinja").write_text(TEMPLATE)
+    flags = {
+        "served-model-name": "alias",
+        "max-lora-rank": 8,
+        "enable-auto-tool-choice": True,
+        "tool-call-parser": "hermes",
+    }
+    adapters = {name: random_adapter(tmp_path / name, seed) for seed, name in enumerate("ab")}
+    handler = VLLMChatModelHandler(MODEL, tmp_path / "template.jinja", flags, adapters=adapters)
+    unit = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
+    function = {"name": "weather", "parameters": unit | {"additionalProperties": False}}
+    tool = {"type": "function", "function": function}
+    named = {"type": "function", "function": {"name": "weather"}}
+    rows = [
+        CONVERSATION,
+        Request(CONVERSATION, adapter="a"),
+        Request(CONVERSATION, adapter="b"),
+        Request("Pick.", adapter="a", max_tokens=30, schema={"enum": ["north", "south"]}),
+        Request("Pick.", adapter="b", max_tokens=20, schema={"enum": [17, 23]}),
+        Request("Pick.", adapter="b", max_tokens=2, ignore_eos=True),
+        Request("Weather?", tools=[tool], tool_choice=named, max_tokens=40),
+    ]
+    plain, a, b, word, number, short, call = infer(rows, handler, temperature=0, max_tokens=10)
+    assert (plain.text, plain.model) == (
+        reference.greedy(MODEL, CONVERSATION, 10, TEMPLATE),
+        "alias",
+    )
+    assert len({plain.text, a.text, b.text}) == 3
+    assert (word.model, number.model, short.usage.completion_tokens) == ("a", "b", 2)
+    assert word.parsed in ("north", "south")
+    assert number.parsed in (17, 23)
+    assert json.loads(call.choices[0].message.tool_calls[0].function.arguments)["unit"] in "CF"
+
+
+def test_embeddings_equal_transformers_and_their_example_runs():
+    texts = [FRANCE, "Ein Café in Zürich", "a " * 100, *map(str, range(40))]
+    handler = VLLMEmbeddingsModelHandler(EMBEDDER, on_error="return")
+    vectors = infer([*texts[:2], "word " * 2000, *texts[2:]], handler)
+    assert vectors.pop(2).kind == "invalid_request"
+    for text, vector in zip(texts, vectors, strict=True):
+        expected = reference.embedding(EMBEDDER, text)
+        assert expected @ vector / np.linalg.norm(expected) / np.linalg.norm(vector) >= 0.999
+    assert "How do I reset my password? I forgot my login" in run_example("embeddings")
+
+
+@pytest.mark.engines
+def test_images(tmp_path):
+    flags = {
+        "limit-mm-per-prompt": {"image": 1},
+        "mm-processor-kwargs": {"do_image_splitting": False},
+        "skip-mm-profiling": True,
+        "max-model-len": 2048,
+    }
+    handler = VLLMChatModelHandler(
+        "HuggingFaceTB/SmolVLM-256M-Instruct", None, flags, on_error="return"
+    )
+    red, green, blue = (Image.new("RGB", (64, 64), colour) for colour in ("red", "green", "blue"))
+    green.save(tmp_path / "green.jpg")
+    blue.save(tmp_path / "blue.png")
+    images = [red, (tmp_path / "green.jpg").read_bytes(), tmp_path / "blue.png", b"\x89PNG broken"]
+    rows = [[{"role": "user", "content": [image, "What colour is this?"]}] for image in images]
+    # Past the handler's own check, the server still fetches nothing.
+    link = {"type": "image_url", "image_url": {"url": "http://pictures.invalid/a.png"}}
+    rows.append(Request("x", extra_body={"messages": [{"role": "user", "content": [link]}]}))
+    *answers, broken, linked = infer(rows, handler, temperature=0, max_tokens=12)
+    for answer, colour in zip(answers, ("red", "green", "blue"), strict=True):
+        assert colour in answer.text.lower()
+    assert broken.kind == "invalid_request"
+    assert "allowed domains" in linked.message
+
+
+@pytest.mark.engines
+def test_a_model_without_a_chat_template():
+    with pytest.raises(EngineError, match="chat_template_path"):
+        infer(["Hi"], VLLMChatModelHandler("distilbert/distilgpt2", on_error="return"))
+
+
+@pytest.mark.engines
+@pytest.mark.parametrize(
+    ("name", "flags", "complaint"),
+    [
+        (
+            MODEL,
+            {"max-model-lenn": 5},
+            r"(?s)refused a flag.*unrecognized arguments: --max-model-lenn",
+        ),
+        ("/no/such/model", {}, r"(?s)was not found.*/no/such/model"),
+        (MODEL, {"kv-cache-memory-bytes": 10**13}, r"(?s)ran out of memory"),
+    ],
+)
+def test_a_failed_start_quotes_the_cause(name, flags, complaint):
+    with pytest.raises(EngineError, match=complaint):
+        infer(["Hi"], VLLMCompletionsModelHandler(name, flags))

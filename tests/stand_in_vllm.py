@@ -1,0 +1,63 @@
+"""A module tree that the VLLM recipe launches in place of vLLM, to show how it was launched."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+_MAIN = """
+import json, os, subprocess, sys, time
+from pathlib import Path
+
+argv = sys.argv[1:]
+if "--stubborn" in argv:
+    subprocess.Popen(["/bin/sh", "-c", "trap '' TERM; exec sleep 600"])
+with open(Path(__file__).parents[3] / "starts.jsonl", "a") as log:
+    log.write(json.dumps({"argv": argv, "env": dict(os.environ), "pid": os.getpid()}) + "\\n")
+if "--say" in argv:
+    sys.exit(argv[argv.index("--say") + 1])
+if "--slow" in argv:
+    print("Loading weights", flush=True)
+    time.sleep(600)
+
+import pickle
+from beam_vllm.testing import _server
+
+socket = argv[argv.index("--uds") + 1]
+Path(socket + ".respond").write_bytes(pickle.dumps(None))
+name = argv[argv.index("--served-model-name") + 1] if "--served-model-name" in argv else argv[1]
+sys.argv[1:] = [socket, socket + ".respond", "8", name]
+_server.main()
+"""
+
+
+class StandInVLLM:
+    def __init__(self, folder, monkeypatch):
+        self._folder = folder
+        cli = folder / "vllm" / "entrypoints" / "cli"
+        cli.mkdir(parents=True)
+        (folder / "vllm" / "__init__.py").touch()
+        (cli / "main.py").write_text(_MAIN)
+        (folder / "vllm-0.35.0.dist-info").mkdir()
+        (folder / "vllm-0.35.0.dist-info" / "METADATA").write_text("Name: vllm\nVersion: 0.35.0\n")
+        # An interpreter of its own, so that no other test shares its servers.
+        self.python = self._program("python", f'PYTHONPATH={folder} exec {sys.executable} "$@"')
+        self.show_gpus(0)
+        monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    def show_gpus(self, count):
+        self._program("nvidia-smi", "".join(f"echo '{i}, GPU-{i}abc'\n" for i in range(count)))
+
+    def starts(self):
+        log = self._folder / "starts.jsonl"
+        return list(map(json.loads, log.read_text().splitlines())) if log.exists() else []
+
+    def command(self):
+        return " ".join(self.starts()[-1]["argv"]) + " "
+
+    def _program(self, name, text):
+        path = Path(self._folder, name)
+        path.write_text(f"#!/bin/sh\n{text}\n")
+        path.chmod(0o755)
+        return str(path)

@@ -1,0 +1,130 @@
+"""Running small pipelines, and looking at processes."""
+
+import collections
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import apache_beam as beam
+import psutil
+from apache_beam.ml.inference.base import RunInference
+from apache_beam.options.pipeline_options import PipelineOptions
+
+from beam_vllm import Generate
+
+ROOT = Path(__file__).parents[1]
+
+
+def pipeline(workers=1, mode="multi_threading"):
+    flags = ["--runner=FnApiRunner"]
+    if workers > 1:
+        flags += [f"--direct_num_workers={workers}", f"--direct_running_mode={mode}"]
+    return beam.Pipeline(options=PipelineOptions(flags))
+
+
+class _Save(beam.DoFn):
+    def __init__(self, folder):
+        self._folder = folder
+
+    def start_bundle(self):
+        self._elements = []
+
+    def process(self, element):
+        self._elements.append(element)
+
+    def finish_bundle(self):
+        Path(self._folder, uuid.uuid4().hex).write_bytes(pickle.dumps(self._elements))
+
+
+class Sink:
+    """Gathers a PCollection's elements from any process."""
+
+    def __init__(self, collection):
+        self._folder = tempfile.TemporaryDirectory()
+        _ = collection | f"Save{uuid.uuid4().hex}" >> beam.ParDo(_Save(self._folder.name))
+
+    def read(self):
+        with self._folder as folder:
+            return [e for path in Path(folder).iterdir() for e in pickle.loads(path.read_bytes())]
+
+
+@dataclass
+class Run:
+    results: list
+    failures: list
+    counters: collections.Counter
+    latencies: int
+
+    @property
+    def texts(self):
+        return {result.example: result.inference.text for result in self.results}
+
+    @property
+    def kinds(self):
+        return {failure.example: failure.kind for failure in self.failures}
+
+
+def finish(p, results, failures):
+    sinks = Sink(results), Sink(failures)
+    result = p.run()
+    result.wait_until_finish()
+    metrics = result.metrics().query(beam.metrics.MetricsFilter().with_namespace("beam_vllm"))
+    counters = collections.Counter()
+    for counter in metrics["counters"]:
+        counters[counter.key.metric.name] += counter.result
+    latencies = sum(entry.result.count for entry in metrics["distributions"])
+    return Run(sinks[0].read(), sinks[1].read(), +counters, latencies)
+
+
+def source(p, rows):
+    """By index, since Create cannot encode every bad row."""
+    return p | beam.Create(range(len(rows))) | beam.Map(lambda i: rows[i]).with_output_types(object)
+
+
+def generate(rows, handler, *, p=None, **keywords):
+    p = p or pipeline()
+    return finish(p, *(source(p, list(rows)) | Generate(handler, **keywords)))
+
+
+def infer(rows, handler, **inference_args):
+    """Each row's inference under RunInference, in order."""
+    with pipeline() as p:
+        sink = Sink(source(p, list(rows)) | RunInference(handler, inference_args=inference_args))
+    return [result.inference for result in sink.read()]
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def group_members(group):
+    """The living processes of a process group."""
+    members = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
+                members.append(process)
+    return members
+
+
+@contextlib.contextmanager
+def program(source_text, *arguments, **keywords):
+    """A Python process of its own, which is killed on the way out."""
+    argv = [sys.executable, "-c", source_text, *map(str, arguments)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(argv, cwd=ROOT, text=True, **pipes, **keywords) as process:
+        try:
+            yield process
+        finally:
+            process.kill()

@@ -1,0 +1,79 @@
+"""Several GPUs, and several models on one, with stand-in device discovery."""
+
+import os
+
+import apache_beam as beam
+import psutil
+import pytest
+
+from beam_vllm import ConfigError, EngineError, Generate, VLLMCompletionsModelHandler
+from beam_vllm.engines import VLLM
+from tests.support import finish, group_members, infer, pipeline
+
+
+@pytest.fixture
+def handler(vllm):
+    vllm.show_gpus(1)
+    return lambda model="m", **flags: VLLMCompletionsModelHandler(
+        model, flags, engine=VLLM(python=vllm.python)
+    )
+
+
+@pytest.mark.parametrize(
+    ("visible", "flags", "replicas"),
+    [
+        (None, {}, 8),
+        (None, {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}, 2),
+        (None, {"tensor_parallel_size": 8}, None),
+        (None, {"data_parallel_size": 3}, 3),
+        ("5,2,7", {}, 3),
+        ("GPU-1a,GPU-2abc,-1,3", {}, 2),
+        ("", {}, None),
+    ],
+)
+def test_every_visible_gpu_is_used(vllm, handler, monkeypatch, visible, flags, replicas):
+    vllm.show_gpus(8)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    sized = handler(max_num_seqs=200, **flags)
+    infer(["a"], sized)
+    words = vllm.command().split()
+    given = [int(words[i + 1]) for i, word in enumerate(words) if word == "--data-parallel-size"]
+    assert given == ([replicas] if replicas else [])
+    assert vllm.starts()[0]["env"].get("CUDA_VISIBLE_DEVICES") == visible
+    assert sized.load_model().pump(0).window == 300 * (replicas or 1)
+
+
+def test_asking_for_more_gpus_than_there_are(handler):
+    with pytest.raises(ConfigError, match="ask for 2 GPUs, but this machine shows 1"):
+        infer(["a"], handler(tensor_parallel_size=2))
+
+
+def test_two_models_with_fractions_run_side_by_side(vllm, handler):
+    for model in ("a", "b", "a"):
+        infer(["x"], handler(model, gpu_memory_utilization=0.45))
+    assert [psutil.pid_exists(start["pid"]) for start in vllm.starts()] == [True, True]
+
+
+def test_an_idle_model_leaves_before_the_next_loads(vllm, handler, caplog):
+    infer(["x"], handler("a"))
+    group = os.getpgid(vllm.starts()[0]["pid"])
+    infer(["x"], handler("b"))
+    assert not group_members(group)
+    infer(["x"], handler("a"))
+    assert [start["argv"][1] for start in vllm.starts()] == ["a", "b", "a"]
+    assert "gpu-memory-utilization" in caplog.text
+
+
+def test_fused_steps_take_turns_without_deadlock(handler):
+    p = pipeline(2)
+    first, _ = p | beam.Create(map(str, range(20))) | "A" >> Generate(handler("a"))
+    second = first | "B" >> Generate(handler("b"), request_fn=lambda r: r.inference.text)
+    run = finish(p, *second)
+    assert sorted(int(result.inference.text) for result in run.results) == list(range(20))
+    assert not run.counters["restarts"]
+
+
+def test_a_model_that_cannot_give_way_is_an_error_that_says_what_to_set(handler):
+    with handler("a").client(), pytest.raises(EngineError, match="gpu-memory-utilization"):
+        infer(["x"], handler("b"))
