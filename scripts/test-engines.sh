@@ -54,7 +54,7 @@ install_llama_cpp() {
   [ -f "$GGUF" ] || "$PYTHON" scripts/build_gguf.py "$MODEL" "$GGUF"
 }
 
-run_tests() { "$PYTHON" -m pytest -m engines -k "$1"; }
+run_tests() { "$PYTHON" -m pytest -m engines -k "$@"; }
 
 # Spyre and SGLang each open a listener on every interface, so they get a network of their own.
 run_tests_offline() {
@@ -64,7 +64,7 @@ hub.snapshot_download('$MODEL', allow_patterns=['*.json', '*.safetensors', '*.tx
   [ "$(id -u)" = 0 ] || unshare+=(--map-root-user)
   "${unshare[@]}" true || fail "Testing $1 needs network namespaces (unshare). Run this as root."
   HF_HUB_OFFLINE=1 "${unshare[@]}" "$PYTHON" scripts/with_loopback.py \
-    "$PYTHON" -m pytest -m engines -k "on_$1"
+    "$PYTHON" -m pytest -m engines -k "on_$1" tests/engines
 }
 
 [ -x "$PYTHON" ] || fail "There is no .venv yet. Run make test-engines."
@@ -84,7 +84,7 @@ failed=()
 for engine in "$@"; do
   case $engine in
     vllm) run_tests "not (on_llama_cpp or on_spyre or on_sglang)" ;;
-    llama-cpp) run_tests on_llama_cpp ;;
+    llama-cpp) run_tests on_llama_cpp tests/engines ;;
     *) run_tests_offline "$engine" ;;
   esac || failed+=("$engine")
 done
