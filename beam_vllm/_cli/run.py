@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from apache_beam.io.filesystems import FileSystems
-from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
 
 from beam_vllm._cli import dataflow
 from beam_vllm._cli.batch_question import BatchQuestion, is_batch
@@ -25,6 +25,7 @@ from beam_vllm._cli.survey import survey
 from beam_vllm._cli.workspace import Workspace
 from beam_vllm._pump import registry
 from beam_vllm._transforms.generate import Generate
+from beam_vllm._transforms.local_resume import GenerateOnOneThread
 from beam_vllm._types.errors import BeamVLLMError, ConfigError
 from beam_vllm.io import ReadRows, WriteRows
 from beam_vllm.io._destination import Destination
@@ -68,7 +69,8 @@ def run(args: argparse.Namespace, beam_words: Sequence[str]) -> bool:
     files = find_files(args.input)
     workspace.check_spares(files)
     found = _check_input(args, files, glance=not is_local)
-    steps = _steps(args, found, engine, workspace)
+    one_thread = is_local and options.view_as(DirectOptions).direct_num_workers == 1
+    steps = _steps(args, found, engine, workspace, GenerateOnOneThread if one_thread else Generate)
     with workspace.claimed():
         resumed = _execute(steps, options, workspace, found.total)
         return _finish(workspace, resumed, time.monotonic() - started)
@@ -91,7 +93,13 @@ def _check_input(args: argparse.Namespace, files: list[str], *, glance: bool) ->
     return _Input(files, settings, question, found.total)
 
 
-def _steps(args: argparse.Namespace, found: _Input, engine: Any, workspace: Workspace) -> Steps:
+def _steps(
+    args: argparse.Namespace,
+    found: _Input,
+    engine: Any,
+    workspace: Workspace,
+    generate: type[Generate],
+) -> Steps:
     question = found.question
     model = question.model if isinstance(question, BatchQuestion) else args.model
     _require(model, "--model", "a Hugging Face name or a model's folder")
@@ -102,7 +110,7 @@ def _steps(args: argparse.Namespace, found: _Input, engine: Any, workspace: Work
         output_format = "batch"
     return Steps(
         ReadRows(found.files, limit=args.limit, **dataclasses.asdict(found.settings)),
-        Generate(
+        generate(
             handler,
             request_fn=question,
             inference_args=inference_args(args),

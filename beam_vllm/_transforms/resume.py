@@ -1,8 +1,9 @@
 """Joining rows with the replies that a checkpoint holds."""
 
+import contextlib
+import itertools
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import apache_beam as beam
 
@@ -68,15 +69,16 @@ class _Match(beam.DoFn):
             row = rows.thaw(frozen)
             if isinstance(question := row.question, Question):
                 # A sampled answer serves one row only.
-                if not (reply and question.deterministic and self._answers(question, reply)):
-                    reply = next((r for r in replies if self._answers(question, r)), None)
+                shared = [reply] if reply and question.deterministic else []
+                reply = first_answer(self._task, question, itertools.chain(shared, replies))
                 row.saved, row.is_repeat = reply, count > 0
             yield prefix_key, rows.freeze(row) if row.saved or row.is_repeat else frozen
 
-    def _answers(self, question: Question, reply: Any) -> bool:
-        """Replies are saved unread, so some are failures; those rows are tried again."""
-        try:
-            self._task.read(question, reply)
-        except RowFault:
-            return False
-        return True
+
+def first_answer(task: Task, question: Question, replies: Iterable[bytes]) -> bytes | None:
+    """Replies are saved unread, so some are failures; those rows are tried again."""
+    for reply in replies:
+        with contextlib.suppress(RowFault):
+            task.read(question, reply)
+            return reply
+    return None

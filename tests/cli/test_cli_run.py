@@ -157,3 +157,17 @@ def test_preview_prints_prompts_and_needs_no_model(cli):
         "--- in.csv, line 4\n[system] S3\n[user] Q: é\\x1b\n",
         "",
     )
+
+
+def test_a_rerun_keeps_separate_answers_for_equal_sampled_rows(run, server):
+    def answers(count, flags=""):
+        pathlib.Path("same.txt").write_text("again\n" * count)
+        assert run(f"--input same.txt --checkpoint_dir saved {flags}").status == 0
+        return [row["answer"] for row in read_jsonl("out.jsonl")]
+
+    server.respond = lambda prompt: os.urandom(8).hex()
+    first, second = answers(3), answers(5)
+    assert (len(set(second)), len(server.bodies)) == (5, 5)
+    assert set(first) < set(second)
+    (greedy,) = answers(1, "--temperature 0")
+    assert (answers(3, "--temperature 0"), len(server.bodies)) == ([greedy] * 3, 6)
