@@ -77,7 +77,8 @@ def test_it_is_private_whatever_the_environment_says(vllm, tmp_path, monkeypatch
     monkeypatch.setenv("TMPDIR", str(long_tmpdir))
     for name in ("http_proxy", "HTTP_PROXY", "ALL_PROXY"):
         monkeypatch.setenv(name, "http://127.0.0.1:1")
-    assert infer(["a"], handler(vllm))[0].text == "a"
+    assert infer(["a"], handler(vllm, {"host": "0.0.0.0"}))[0].text == "a"
+    assert "--host" not in vllm.command()
     (start,) = vllm.starts()
     socket = Path(start["argv"][start["argv"].index("--uds") + 1])
     assert stat.S_IMODE(socket.parent.stat().st_mode) == 0o700

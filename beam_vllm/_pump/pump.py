@@ -24,6 +24,9 @@ from beam_vllm._types.failure import RowFault
 
 _LOG = logging.getLogger("beam_vllm")
 _TICK_SECONDS = 0.1
+# Requests sent in one turn of the loop. With a quick engine few are then open at once, and their
+# objects die before the garbage collector's costly passes can reach them.
+_BURST = 16
 
 
 class Pump:
@@ -36,7 +39,7 @@ class Pump:
         self._pacing = Pacing(self.window)
         self._recovery = Recovery(server)
         self._inbox: collections.deque[Call] = collections.deque()
-        self._intake_due = self.closed = False
+        self._intake_due = self._admission_due = self.closed = False
         # Every unfinished flight is in exactly one of these four.
         self._lineup = Lineup()
         self._flying: dict[Flight, None] = {}  # In the order of sending.
@@ -90,17 +93,25 @@ class Pump:
             if call.mergeable:
                 self._mergeable[call.payload, call.options] = flight
             self._lineup.add(flight)
-        self._admit()
+        self._admit_soon()
+
+    def _admit_soon(self) -> None:
+        if not self._admission_due:
+            self._admission_due = True
+            self._loop.call_soon(self._admit)
 
     def _admit(self) -> None:
         """Sends what may go now, and wakes `_serve` for anything that needs its attention."""
+        self._admission_due = False
         watchdog, flying = self._watchdog, self._flying
         if watchdog is None or self._setbacks or self._yielding:
             if watchdog is None or not flying:
                 self._alarm.set()
             return
-        now = time.monotonic()
+        now, burst_end = time.monotonic(), len(flying) + _BURST
         while now >= self._pacing.paused_until and (flight := self._lineup.peek()):
+            if len(flying) >= burst_end:
+                return self._admit_soon()
             if flight.abandoned or self._recovery.is_known_deadly(flight):
                 self._finish(self._lineup.pop(), self._recovery.verdict())
                 continue
@@ -135,7 +146,7 @@ class Pump:
             self._recovery.note_answer(flight)
             watchdog.note_answer(flight)
         self._finish(flight, outcome)
-        self._admit()
+        self._admit_soon()
 
     def _finish(self, flight: Flight, outcome: bytes | RowFault | EngineError) -> None:
         lead, flight.task = flight.lead, None
@@ -159,12 +170,12 @@ class Pump:
     def _expire(self, flight: Flight) -> None:
         message = f"No answer came within the timeout of {flight.lead.options.timeout:g} s."
         self._finish(self._recall(flight), RowFault("timeout", message))
-        self._admit()
+        self._admit_soon()
 
     def _drop_abandoned(self) -> None:
         for flight in [flight for flight in self._flying if flight.abandoned]:
             self._finish(self._recall(flight), EngineError("The request was cancelled."))
-        self._admit()
+        self._admit_soon()
 
     def _has_work(self) -> bool:
         return bool(self._lineup or self._flying or self._setbacks or self._resting)
@@ -215,8 +226,9 @@ class Pump:
                         return await self._recover(link)
                     watch = asyncio.create_task(watchdog.run())
                 if self._setbacks:
-                    setbacks = list(self._setbacks)
-                    if not await link.is_alive():
+                    setbacks = dict(self._setbacks)
+                    only_throttled = all(setback.throttled for setback in setbacks.values())
+                    if not only_throttled and not await link.is_alive():
                         return await self._recover(link)
                     for flight in setbacks:
                         self._retry(flight)
@@ -263,7 +275,7 @@ class Pump:
     def _wake(self, flight: Flight) -> None:
         del self._resting[flight]
         self._lineup.put_back([flight])
-        self._admit()
+        self._admit_soon()
 
     async def _recover(self, link: Link) -> None:
         self._watchdog = None

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Literal
 
+from beam_vllm._server import locks
 from beam_vllm._server.address import Address
 from beam_vllm._types.errors import EngineError
 from beam_vllm.engines._base import Launch
@@ -50,6 +51,12 @@ class Folder:
         path = home() / _identity(launch)
         path.mkdir(mode=0o700, exist_ok=True)
         return cls(path)
+
+    def is_supervised(self) -> bool:
+        return locks.is_held(self.supervisor, exclusively=True)
+
+    def has_engine(self) -> bool:
+        return locks.is_held(self.engine, exclusively=True)
 
     def condemned(self, generation: int) -> Path:
         return self.path / f"condemned-{generation}"

@@ -1,5 +1,6 @@
 """Which NVIDIA GPUs this process may use."""
 
+import functools
 import glob
 import os
 import shutil
@@ -29,13 +30,17 @@ def visible_gpus() -> tuple[str, ...]:
 def _present() -> dict[str, str]:
     """The UUID, where known, for each index."""
     search = os.pathsep.join([os.environ.get("PATH", os.defpath), _DRIVER_TOOLS])
-    if program := shutil.which("nvidia-smi", path=search):
-        argv = [program, "--query-gpu=index,uuid", "--format=csv,noheader"]
-        try:
-            listing = subprocess.run(argv, capture_output=True, text=True, timeout=120).stdout
-        except (OSError, subprocess.TimeoutExpired):
-            listing = ""
-        rows = (line.partition(",") for line in listing.splitlines())
-        if found := {index: uuid.strip() for index, _, uuid in rows if index.isdigit()}:
-            return found
-    return {str(index): "" for index in range(len(glob.glob("/dev/nvidia[0-9]*")))}
+    program = shutil.which("nvidia-smi", path=search)
+    listed = _listed_by(program) if program else {}
+    return listed or {str(index): "" for index in range(len(glob.glob("/dev/nvidia[0-9]*")))}
+
+
+@functools.cache  # It can take seconds, and every new DoFn asks.
+def _listed_by(program: str) -> dict[str, str]:
+    argv = [program, "--query-gpu=index,uuid", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(argv, capture_output=True, text=True, timeout=120).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return {}
+    rows = (line.partition(",") for line in listing.splitlines())
+    return {index: uuid.strip() for index, _, uuid in rows if index.isdigit()}

@@ -49,14 +49,14 @@ class Lease(Server):
         self._hold.acquire(shared=True)
         with locks.holding(folder.control):
             # What an earlier job left behind is no crash of this one.
-            self._left_over = None if locks.is_held(folder.supervisor) else folder.read().generation
+            self._left_over = None if folder.is_supervised() else folder.read().generation
 
     def connect(self, since: float) -> Address:
         began = reported = time.monotonic()
         awaited = None
         while not self._closed.is_set():
             with locks.holding(self._folder.control):
-                supervised = locks.is_held(self._folder.supervisor)
+                supervised = self._folder.is_supervised()
                 state = self._folder.read()
                 self._raise_if_failed(state, supervised, since, state.generation == awaited)
                 if not supervised:
@@ -143,7 +143,8 @@ class Lease(Server):
     def is_current(self, address: Address) -> bool:
         state = self._folder.read()
         running = (state.generation, state.phase) == (address.generation, "ready")
-        return running and not self._folder.condemned(address.generation).exists()
+        condemned = self._folder.condemned(address.generation).exists()
+        return running and not condemned and self._folder.is_supervised()
 
     def condemn(self, address: Address) -> None:
         if self.is_current(address):
@@ -181,8 +182,5 @@ class Lease(Server):
         self._hold.release()
 
     def wait_until_stopped(self) -> None:
-        while not locks.is_held(self._folder.users):
-            with locks.holding(self._folder.control):
-                if not locks.is_held(self._folder.supervisor):
-                    return
+        while self._folder.is_supervised() and not locks.is_held(self._folder.users):
             time.sleep(_POLL_SECONDS)

@@ -80,7 +80,7 @@ class Supervisor:
             raise _Unneeded
 
     def _wait_for_turn(self) -> None:
-        while locks.is_held(self._folder.engine):  # A killed supervisor's group is being cleared.
+        while self._folder.has_engine():  # A killed supervisor's group is being cleared.
             self._tick()
         began = unpinned_at = time.monotonic()
         while blockers := turns.claim_gpus(self._folder, self._launch, self._engine_lock):

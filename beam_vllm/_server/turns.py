@@ -29,7 +29,7 @@ def _blockers(folder: Folder, launch: Launch) -> list[Folder]:
     neighbours = []
     for path in folder.path.parent.glob(f"*/{folder.claim.name}"):
         other = Folder(path.parent)
-        if other.path == folder.path or not locks.is_held(other.engine):
+        if other.path == folder.path or not other.has_engine():
             continue
         claim = json.loads(path.read_text())
         if shared := used.keys() & claim["gpus"]:

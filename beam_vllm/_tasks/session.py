@@ -85,17 +85,21 @@ class Session:
             if drain or len(self._open) < 4:
                 while self._unsent:
                     self._send(self._unsent.popitem()[1])
-            self._wake.clear()
-            self._wake_at = min(_WAKE_AFTER_ROWS, len(self._open))
-            if len(self._done) < self._wake_at:
-                self._wake.wait(_WAKE_AFTER_SECONDS)
-            self._wake_at = 0
+            self._wait_for(1, None)
+            self._wait_for(min(_WAKE_AFTER_ROWS, len(self._open)), _WAKE_AFTER_SECONDS)
 
     def abandon(self) -> None:
         """Stops the engine from working on rows that nobody will collect."""
         if self._open:
             self._pump.cancel(self._open)
             self._open = set()
+
+    def _wait_for(self, calls: int, seconds: float | None) -> None:
+        self._wake.clear()
+        self._wake_at = calls
+        if len(self._done) < calls:
+            self._wake.wait(seconds)
+        self._wake_at = 0
 
     def _send(self, rows: list[_Row]) -> None:
         question = rows[0].question
@@ -123,8 +127,7 @@ class Session:
                     if self._on_reply:
                         self._on_reply(row.question, reply)
         self._done.append(call)
-        if 0 < self._wake_at <= len(self._done):
-            self._wake_at = 0
+        if 0 < self._wake_at <= len(self._done) and not self._wake.is_set():
             self._wake.set()
 
     def _outcomes(self, call: Call) -> Iterator[Outcome]:

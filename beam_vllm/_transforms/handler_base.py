@@ -1,6 +1,7 @@
 """What the four model handlers share."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypedDict, Unpack
@@ -21,6 +22,8 @@ from beam_vllm._types.errors import ConfigError, RowError, brief, did_you_mean
 from beam_vllm._types.failure import RowFault
 from beam_vllm.engines import VLLM, _flags
 from beam_vllm.engines._base import Engine, Settings
+
+_LOG = logging.getLogger("beam_vllm")
 
 
 class HandlerKeywords(TypedDict, total=False):
@@ -154,6 +157,8 @@ class Handler(ModelHandler):
         if adapters:
             self._engine._require("adapters")
         flags = _flags.normalize(flags)
+        if flags.pop("host", None):  # Works with Beam's handler, so it cannot be refused.
+            _LOG.warning('Ignoring "host" in vllm_server_kwargs: the server is always private.')
         domains = flags.pop("allowed-media-domains", None) or ()
         return Settings(
             model,
