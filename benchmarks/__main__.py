@@ -1,0 +1,92 @@
+"""Runs the benchmarks and prints one table: python -m benchmarks --help"""
+
+import argparse
+import concurrent.futures
+import itertools
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from beam_vllm._pump import registry
+from beam_vllm._server.gpus import visible_gpus
+from benchmarks import report, servers
+from benchmarks.suites import Comparison, suites
+from benchmarks.trial import Contender, measure
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
+    parser.add_argument("--model", default=_MODEL, help="for real vLLM")
+    names = list(suites(_MODEL, on_gpu=False))
+    parser.add_argument("--suite", nargs="+", choices=names, default=["throughput"])
+    parser.add_argument("--engine", choices=["simulated", "real", "both"], default="both")
+    parser.add_argument("--rounds", type=int, default=2, help="repeats, for the spread")
+    parser.add_argument("--only", help="just the baseline and contenders whose name has this")
+    parser.add_argument("--jobs", type=int, default=8, help="simulated trials at a time")
+    parser.add_argument(
+        "--simulator",
+        type=Path,
+        default=Path(__file__).parent / "simulator",
+        help="a folder with a simulated `vllm` package",
+    )
+    parser.add_argument("--chart", help="an image file to draw the table into")
+    return parser.parse_args()
+
+
+def _run(comparison: Comparison, args: argparse.Namespace) -> list[report.Line]:
+    baseline, *others = comparison.contenders
+    contenders = [baseline, *(c for c in others if not args.only or args.only in c.label)]
+    readings: dict[str, list[dict[str, Any]]] = {contender.label: [] for contender in contenders}
+
+    def trial(order: tuple[int, Contender]) -> dict[str, Any]:
+        number, contender = order
+        load = replace(comparison.load, round=number)
+        reading = measure(contender, load, args.simulator.resolve())
+        rate = reading["tokens_per_second"]
+        print(f"{comparison.name}, {contender.label}: {rate:,.1f} tokens/s", file=sys.stderr)
+        return reading
+
+    # A simulated engine mostly sleeps, and keeps its own time, so its trials can overlap.
+    jobs = args.jobs if comparison.load.simulated and not comparison.needs_quiet else 1
+    groups = [contenders]
+    if not comparison.load.simulated:
+        groups = [list(group) for _, group in itertools.groupby(contenders, lambda c: c.server)]
+    for group in groups:
+        if not comparison.load.simulated and group[0].server:
+            _start_and_warm(comparison, group[0], args)
+        orders = list(itertools.product(range(args.rounds), group))
+        with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
+            for (_, contender), reading in zip(orders, pool.map(trial, orders), strict=True):
+                readings[contender.label].append(reading)
+        registry.shut_down()
+    return [report.Line(comparison, *item, readings[baseline.label]) for item in readings.items()]
+
+
+def _start_and_warm(comparison: Comparison, contender: Contender, args: argparse.Namespace) -> None:
+    """This process's lease keeps the server up from trial to trial."""
+    servers.started(comparison.load, tcp=contender.server == "tcp")
+    measure(contender, replace(comparison.load, rows=4, max_tokens=4, round=-1), args.simulator)
+
+
+def main() -> None:
+    args = _parse()
+    known = suites(args.model, on_gpu=bool(visible_gpus()))
+    lines = [
+        line
+        for name in args.suite
+        for comparison in known[name]
+        if args.engine in ("both", "simulated" if comparison.load.simulated else "real")
+        for line in _run(comparison, args)
+    ]
+    print(report.table(lines))
+    if args.chart:
+        report.chart(lines, args.chart)
+    if not all(line.did_the_same_work for line in lines):
+        raise SystemExit("Not every contender did the same work, so the table is no comparison.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Stands in for vLLM when this folder leads PYTHONPATH."""
