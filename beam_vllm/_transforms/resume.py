@@ -69,7 +69,7 @@ class _Match(beam.DoFn):
             row = rows.thaw(frozen)
             if isinstance(question := row.question, Question):
                 # A sampled answer serves one row only.
-                shared = [reply] if reply and question.deterministic else []
+                shared: list[bytes] = [reply] if reply and question.deterministic else []
                 reply = first_answer(self._task, question, itertools.chain(shared, replies))
                 row.saved, row.is_repeat = reply, count > 0
             yield prefix_key, rows.freeze(row) if row.saved or row.is_repeat else frozen

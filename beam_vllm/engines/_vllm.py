@@ -36,6 +36,10 @@ class VLLM(Engine):
         flags = {**self._default_flags(settings), **settings.flags}
         if replicas > 1:
             flags["data-parallel-size"] = replicas
+        if settings.adapters and self._is_cpu_build():
+            # The CPU kernels apply the last slot to rows without an adapter, so keep it empty.
+            asked = _flags.count(settings.flags, "max-loras", default=1)
+            flags["max-loras"] = max(asked, len(settings.adapters) + 1)
         files = {}
         if settings.chat_template is not None:
             files["template.jinja"] = settings.chat_template.encode()
@@ -47,7 +51,7 @@ class VLLM(Engine):
         return Launch(
             argv=(*self._command(settings.model), "--uds", SOCKET, *argv),
             env={f"{self._env_prefix}_RPC_BASE_PATH": FOLDER},
-            default_env=self._default_env(),
+            default_env=self._default_env(settings),
             files=files,
             slots=replicas * _flags.count(flags, "max-num-seqs", default=_DEFAULT_SLOTS),
             gpus=settings.gpus[: replicas * _gpus_per_replica(settings)],
@@ -93,14 +97,15 @@ class VLLM(Engine):
             flags = {name: flags[name] for name in flags.keys() - _CPU_FLAGS.keys()}
         return {name: value for name, value in flags.items() if f"no-{name}" not in settings.flags}
 
-    def _default_env(self) -> dict[str, str]:
+    def _default_env(self, settings: Settings) -> dict[str, str]:
         own = {
             "NO_USAGE_STATS": "1",
             "HOST_IP": "127.0.0.1",
             "HTTP_TIMEOUT_KEEP_ALIVE": "120",
             "MEDIA_URL_ALLOW_REDIRECTS": "0",
         }
-        if self._is_cpu_build():
+        # The variable would override the user's flag.
+        if self._is_cpu_build() and "kv-cache-memory-bytes" not in settings.flags:
             own["CPU_KVCACHE_SPACE"] = "2"
         prefixed = {f"{self._env_prefix}_{name}": value for name, value in own.items()}
         return {**prefixed, "DO_NOT_TRACK": "1", "GLOO_SOCKET_IFNAME": "lo"}

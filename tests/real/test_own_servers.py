@@ -58,7 +58,11 @@ def test_a_custom_template_a_served_name_adapters_and_tools(tmp_path):
     adapters = {name: random_adapter(tmp_path / name, seed) for seed, name in enumerate("ab")}
     handler = VLLMChatModelHandler(MODEL, tmp_path / "template.jinja", flags, adapters=adapters)
     unit = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
-    function = {"name": "weather", "parameters": unit | {"additionalProperties": False}}
+    function = {
+        "name": "weather",
+        "strict": True,
+        "parameters": unit | {"additionalProperties": False},
+    }
     tool = {"type": "function", "function": function}
     named = {"type": "function", "function": {"name": "weather"}}
     rows = [
@@ -76,10 +80,15 @@ def test_a_custom_template_a_served_name_adapters_and_tools(tmp_path):
         "alias",
     )
     assert len({plain.text, a.text, b.text}) == 3
+    for row, in_company in ((rows[1], a), (rows[2], b)):
+        assert infer([row], handler, temperature=0, max_tokens=10)[0].text == in_company.text
     assert (word.model, number.model, short.usage.completion_tokens) == ("a", "b", 2)
     assert word.parsed in ("north", "south")
     assert number.parsed in (17, 23)
-    assert json.loads(call.choices[0].message.tool_calls[0].function.arguments)["unit"] in "CF"
+    assert json.loads(call.choices[0].message.tool_calls[0].function.arguments)["unit"] in (
+        "C",
+        "F",
+    )
 
 
 def test_embeddings_equal_transformers_and_their_example_runs():
@@ -104,11 +113,12 @@ def test_images(tmp_path):
     handler = VLLMChatModelHandler(
         "HuggingFaceTB/SmolVLM-256M-Instruct", None, flags, on_error="return"
     )
-    red, green, blue = (Image.new("RGB", (64, 64), colour) for colour in ("red", "green", "blue"))
+    red, green, blue = (Image.new("RGB", (64, 64), colour) for colour in ("red", "lime", "blue"))
     green.save(tmp_path / "green.jpg")
     blue.save(tmp_path / "blue.png")
     images = [red, (tmp_path / "green.jpg").read_bytes(), tmp_path / "blue.png", b"\x89PNG broken"]
-    rows = [[{"role": "user", "content": [image, "What colour is this?"]}] for image in images]
+    question = "What color is the image? Answer in one word."
+    rows = [[{"role": "user", "content": [image, question]}] for image in images]
     # Past the handler's own check, the server still fetches nothing.
     link = {"type": "image_url", "image_url": {"url": "http://pictures.invalid/a.png"}}
     rows.append(Request("x", extra_body={"messages": [{"role": "user", "content": [link]}]}))
