@@ -39,14 +39,14 @@ def _parse() -> argparse.Namespace:
 def _run(comparison: Comparison, args: argparse.Namespace) -> list[report.Line]:
     baseline, *others = comparison.contenders
     contenders = [baseline, *(c for c in others if not args.only or args.only in c.label)]
-    readings: dict[str, list[dict[str, Any]]] = {contender.label: [] for contender in contenders}
+    readings: dict[str, list[Any]] = {contender.label: [] for contender in contenders}
 
-    def trial(order: tuple[int, Contender]) -> dict[str, Any]:
+    def trial(order: tuple[int, Contender]) -> dict[str, Any] | None:
         number, contender = order
         load = replace(comparison.load, round=number)
-        reading = measure(contender, load, args.simulator.resolve())
-        rate = reading["tokens_per_second"]
-        print(f"{comparison.name}, {contender.label}: {rate:,.1f} tokens/s", file=sys.stderr)
+        if reading := measure(contender, load, args.simulator.resolve()):
+            rate = reading["tokens_per_second"]
+            print(f"{comparison.name}, {contender.label}: {rate:,.1f} tokens/s", file=sys.stderr)
         return reading
 
     # A simulated engine mostly sleeps, and keeps its own time, so its trials can overlap.
@@ -83,8 +83,8 @@ def main() -> None:
     ]
     print(report.table(lines))
     if args.chart:
-        report.chart(lines, args.chart)
-    if not all(line.did_the_same_work for line in lines):
+        report.chart([line for line in lines if line.finished], args.chart)
+    if not all(line.did_the_same_work for line in lines if line.finished):
         raise SystemExit("Not every contender did the same work, so the table is no comparison.")
 
 

@@ -22,6 +22,10 @@ class Line:
         return "simulated" if self.comparison.load.simulated else "real vLLM"
 
     @property
+    def finished(self) -> bool:
+        return all(self.readings + self.baselines)
+
+    @property
     def ratios(self) -> list[float]:
         pairs = zip(self.readings, self.baselines, strict=True)
         return [own["tokens_per_second"] / base["tokens_per_second"] for own, base in pairs]
@@ -45,8 +49,11 @@ def table(lines: list[Line]) -> str:
     head = ["Engine", "Load", "Contender", "Tokens/s", "Of baseline", "Range", "Same work"]
     rows = [[*head, *columns]]
     for line in lines:
-        ratios = line.ratios
         row = [line.engine, line.comparison.name, line.label]
+        if not line.finished:
+            rows.append([*row, "failed", *[""] * (len(rows[0]) - 4)])
+            continue
+        ratios = line.ratios
         row += [_number(line.median("tokens_per_second")), f"{statistics.median(ratios):.1%}"]
         row += [
             f"{min(ratios):.1%} to {max(ratios):.1%}",

@@ -52,13 +52,13 @@ def _bundles(threads: int, rows: int) -> Contender:
 def suites(model: str, on_gpu: bool) -> dict[str, list[Comparison]]:
     standard = Load("simulated", simulated=True, rows=4000, max_tokens=1024)
     instant = replace(standard, rows=20_000, flags={"instant": True})
-    documents = replace(standard, documents=300, document_words=1500, max_tokens=32)
+    documents = replace(standard, documents=300, document_words=1500)
     # Contenders share a real server, so none may find another's prompts in its cache.
     uncached = {"enable-prefix-caching": False}
     if on_gpu:
         real = Load(model, False, 4000, 1024, uncached | {"max-num-seqs": 256})
         small_cache = {"num-gpu-blocks-override": 8192, "max-model-len": 4096}
-        real_documents = Load(model, False, 4000, 32, small_cache, 300, 1500)
+        real_documents = Load(model, False, 4000, 1024, small_cache, 300, 1500)
     else:
         real = Load(model, False, 64, 64, uncached | {"max-num-seqs": 16})
         small_cache = {"kv-cache-memory-bytes": 200 << 20, "max-model-len": 1024, "max-num-seqs": 4}

@@ -26,7 +26,8 @@ class Contender:
     server: str | None = "socket"  # Or "tcp"; None if it loads the model itself.
 
 
-def measure(contender: Contender, load: Load, simulator: Path) -> dict[str, Any]:
+def measure(contender: Contender, load: Load, simulator: Path) -> dict[str, Any] | None:
+    """None if the contender failed, which must not waste the rest of a long run."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         env = dict(os.environ)
         if load.simulated:  # A server of its own, with an empty cache.
@@ -42,7 +43,8 @@ def measure(contender: Contender, load: Load, simulator: Path) -> dict[str, Any]
             text=True,
         )
         if not reading.exists():
-            raise SystemExit(f"{done.stdout[-5000:]}\n{contender.label} failed; see above.")
+            print(f"{done.stdout[-3000:]}\n{contender.label} failed; see above.", file=sys.stderr)
+            return None
         return dict(json.loads(reading.read_text()))
 
 

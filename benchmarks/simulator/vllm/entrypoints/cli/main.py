@@ -18,7 +18,7 @@ _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 class Connection(asyncio.Protocol):
     def __init__(self, scheduler: Scheduler, instant: bool) -> None:
         self._scheduler, self._instant = scheduler, instant
-        self._buffer = b""
+        self._buffer, self._last = b"", False
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
@@ -28,7 +28,7 @@ class Connection(asyncio.Protocol):
         head, complete, body = self._buffer.partition(b"\r\n\r\n")
         length = _LENGTH.search(head)
         if complete and len(body) >= (int(length[1]) if length else 0):
-            self._buffer = b""
+            self._buffer, self._last = b"", b"connection: close" in head.lower()
             self._route(head.split(maxsplit=2)[1], body)
 
     def _route(self, path: bytes, body: bytes) -> None:
@@ -68,6 +68,8 @@ class Connection(asyncio.Protocol):
     def _send(self, body: bytes) -> None:
         head = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
         self._transport.write(head % len(body) + body)
+        if self._last:
+            self._transport.close()
 
 
 async def serve(args: argparse.Namespace) -> None:
