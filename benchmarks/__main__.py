@@ -4,6 +4,8 @@ import argparse
 import concurrent.futures
 import itertools
 import sys
+import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,8 @@ from benchmarks.suites import Comparison, suites
 from benchmarks.trial import Contender, measure
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Importing Beam is the one part of a simulated trial that takes a whole core.
+_ONE_START_AT_A_TIME, _START_SECONDS = threading.Lock(), 5
 
 
 def _parse() -> argparse.Namespace:
@@ -44,6 +48,9 @@ def _run(comparison: Comparison, args: argparse.Namespace) -> list[report.Line]:
     def trial(order: tuple[int, Contender]) -> dict[str, Any] | None:
         number, contender = order
         load = replace(comparison.load, round=number)
+        if jobs > 1:
+            with _ONE_START_AT_A_TIME:
+                time.sleep(_START_SECONDS)
         if reading := measure(contender, load, args.simulator.resolve()):
             rate = reading["tokens_per_second"]
             print(f"{comparison.name}, {contender.label}: {rate:,.1f} tokens/s", file=sys.stderr)

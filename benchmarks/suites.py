@@ -19,7 +19,6 @@ SATURATED = Contender("Saturated client", "ours.saturated_client")
 GENERATE = Contender("Generate", "ours.generate")
 GROUPED = Contender("Generate, group_by_prefix", "ours.generate", {"group_by_prefix": True})
 RUN_INFERENCE = Contender("RunInference, our handler", "ours.run_inference")
-_TUNED_BATCH_ROWS = 1024
 
 
 def _beam(label: str, **arguments: int) -> Contender:
@@ -34,8 +33,8 @@ _SERVED = [
     RUN_INFERENCE,
     _beam("defaults"),
     _beam("defaults, 4 threads", threads=4),
-    _beam("tuned", batch_rows=_TUNED_BATCH_ROWS),
-    _beam("tuned, 4 threads", batch_rows=_TUNED_BATCH_ROWS, threads=4),
+    _beam("tuned", batch_rows=1000),
+    _beam("tuned, 4 threads", batch_rows=250, threads=4),
     Contender("datatrove", "peers.datatrove", server="tcp"),
 ]
 _OFFLINE = [

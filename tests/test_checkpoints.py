@@ -1,6 +1,8 @@
 """A rerun asks only for what is missing."""
 
+import pickle
 import shutil
+import sys
 import time
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from beam_vllm import (
     VLLMEmbeddingsModelHandler,
     VLLMSelectModelHandler,
 )
-from beam_vllm.engines import VLLM
+from beam_vllm.engines import VLLM, Command
 from beam_vllm.testing import FakeEngine
 from tests import bucket
 from tests.scripted import answer_to
@@ -175,3 +177,15 @@ def test_a_version_1_checkpoint_still_resumes(saved):
     assert chat[0].parsed == {"name": "Paris"}
     assert select[0].choice == " Paris"
     assert len(embed[0]) == 384
+
+
+def test_another_command_line_is_another_model(saved):
+    def resumed(model_in_argv):
+        server = [sys.executable, "-m", "beam_vllm.testing._server", "{socket}", respond, 4, "m"]
+        engine = Command([*server, model_in_argv], health_path="/health")
+        run = generate(["a"], VLLMChatModelHandler("m", engine=engine), checkpoint_dir=saved)
+        return run.counters["resumed_rows"]
+
+    respond = saved.parent / "respond"
+    respond.write_bytes(pickle.dumps(None))
+    assert [resumed("one"), resumed("one"), resumed("two")] == [0, 1, 0]

@@ -236,7 +236,8 @@ class Pump:
                 if not await self._pass_gate(link):
                     return await self._recover(link)
                 self._watchdog = watchdog
-                self._admit()
+                if not self._admission_due:
+                    self._admit()
                 self.server.relay_output()
                 self._alarm.clear()
                 timer = self._loop.call_later(_TICK_SECONDS, self._alarm.set)

@@ -16,14 +16,7 @@ from beam_vllm._types.fields import FIELDS, PROMPT_FIELD, Json, Route
 from beam_vllm._types.request import Request
 from beam_vllm.engines._base import Engine, Settings
 
-# Checkpoint keys are made from these two lists: see docs/checkpoints.md before changing one.
-_ANSWER_FLAGS = frozenset(
-    {"chat-template", "chat-template-content-format", "code-revision", "convert", "dtype"}
-    | {"default-chat-template-kwargs", "generation-config", "hf-overrides", "logits-processors"}
-    | {"logprobs-mode", "mm-processor-kwargs", "override-generation-config", "pooler-config"}
-    | {"quantization", "reasoning-parser", "revision", "tokenizer", "tokenizer-revision"}
-    | {"tool-call-parser"}
-)
+# Left out of checkpoint keys: see docs/checkpoints.md before changing this.
 _BOOKKEEPING = frozenset({"cache_salt", "priority", "request_id", "session_id", "user"})
 
 
@@ -147,11 +140,7 @@ class Task:
             "task": self.name,
             "engine": type(self._engine).__name__,
             "model": settings.model,
-            "flags": {
-                name: value
-                for name, value in settings.flags.items()
-                if name.partition(".")[0] in _ANSWER_FLAGS
-            },
+            "flags": self._engine._answer_flags(settings),
             "template": settings.chat_template,
             "adapter": settings.adapters.get(given.get("adapter", "")),
             "prompt": prompt,

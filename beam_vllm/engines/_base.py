@@ -27,6 +27,11 @@ _CONSTRAINT_FEATURES = {
     "grammar": "grammar",
     "structural_tag": "structural_tag",
 }
+# Left out of checkpoint keys: see docs/checkpoints.md before changing this.
+_CAPACITY_FLAGS = frozenset(
+    {"max-model-len", "max-num-seqs", "gpu-memory-utilization"}
+    | {"tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"}
+)
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,10 @@ class Engine:
 
     def _check_settings(self, settings: Settings) -> None:
         """Runs when the handler is built, so it knows neither the GPUs nor the template."""
+
+    def _answer_flags(self, settings: Settings) -> dict[str, Any]:
+        """Those that may change an answer, and so keep a checkpoint's answers from being used."""
+        return {name: v for name, v in settings.flags.items() if name not in _CAPACITY_FLAGS}
 
     def _served_name(self, settings: Settings) -> str:
         """The `model` that requests name."""

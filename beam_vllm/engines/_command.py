@@ -63,6 +63,9 @@ class Command(DelegatingEngine):
         if python is not None and "{python}" not in words:
             raise ConfigError('python= has no effect unless the command holds "{python}".')
 
+    def _answer_flags(self, settings: Settings) -> Json:
+        return {**super()._answer_flags(settings), "argv": self._argv}
+
     def _launch(self, settings: Settings) -> Launch:
         def fill(word: str) -> str:
             return word.replace("{python}", self._interpreter).replace("{model}", settings.model)

@@ -13,6 +13,14 @@ _DEFAULT_SLOTS = 1024
 _PLAIN_SWITCHES = {"disable-log-stats", "headless", "aggregate-engine-logging"}
 # float32 runs well on any CPU, and compiling the model there takes minutes.
 _CPU_FLAGS = {"dtype": "float32", "enforce-eager": True, "max-model-len": "auto"}
+# Part of checkpoint keys: see docs/checkpoints.md before changing this.
+_ANSWER_FLAGS = frozenset(
+    {"chat-template", "chat-template-content-format", "code-revision", "convert", "dtype"}
+    | {"default-chat-template-kwargs", "generation-config", "hf-overrides", "logits-processors"}
+    | {"logprobs-mode", "mm-processor-kwargs", "override-generation-config", "pooler-config"}
+    | {"quantization", "reasoning-parser", "revision", "tokenizer", "tokenizer-revision"}
+    | {"tool-call-parser"}
+)
 
 
 class VLLM(Engine):
@@ -30,6 +38,10 @@ class VLLM(Engine):
         _flags.number(settings.flags, "max-num-seqs")
         _flags.number(settings.flags, "gpu-memory-utilization")
         _gpus_per_replica(settings)
+
+    def _answer_flags(self, settings: Settings) -> dict[str, Any]:
+        flags = settings.flags.items()
+        return {name: value for name, value in flags if name.partition(".")[0] in _ANSWER_FLAGS}
 
     def _launch(self, settings: Settings) -> Launch:
         replicas = self._replicas(settings)
