@@ -62,7 +62,9 @@ def test_imports_stay_light(statement, absent):
             "VLLMEmbeddingsModelHandler VLLMSelectModelHandler",
         ),
         ("beam_vllm.engines", "Aphrodite Command Endpoint LightLLM LlamaCpp SGLang Spyre VLLM"),
+        ("beam_vllm.io", "ReadRows Row WriteRows"),
         ("beam_vllm.testing", "FakeEngine"),
+        ("beam_vllm.yaml", "Generate"),
     ],
 )
 def test_exported_names(module, names):

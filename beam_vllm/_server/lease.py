@@ -71,7 +71,10 @@ class Lease(Server):
                 awaited = state.generation
             if now - reported >= _REPORT_SECONDS:
                 reported = now
-                _LOG.info("Starting %s, %.0f s: %s", self._model, now - began, self._news(state))
+                # Python hides INFO by default, and minutes of silence look like a hang.
+                level = logging.INFO if _LOG.isEnabledFor(logging.INFO) else logging.WARNING
+                news = self._news(state)
+                _LOG.log(level, "Starting %s, %.0f s: %s", self._model, now - began, news)
             self._closed.wait(_POLL_SECONDS)
         raise EngineError("The engine was shut down.")
 

@@ -109,7 +109,7 @@ def run(
 
 
 if __name__ == "__main__":
-    logging.basicConfig(format="%(message)s")
+    logging.basicConfig(format="%(message)s", force=True)
     logging.getLogger("beam_vllm").setLevel(logging.INFO)
     try:
         run()

@@ -1,4 +1,4 @@
-"""The same models under transformers, as the yardstick for what the handlers return."""
+"""The same models under transformers, as the reference for what the handlers return."""
 
 import functools
 
