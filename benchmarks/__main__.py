@@ -3,6 +3,7 @@
 import argparse
 import concurrent.futures
 import itertools
+import re
 import sys
 import threading
 import time
@@ -28,7 +29,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--suite", nargs="+", choices=names, default=["throughput"])
     parser.add_argument("--engine", choices=["simulated", "real", "both"], default="both")
     parser.add_argument("--rounds", type=int, default=2, help="repeats, for the spread")
-    parser.add_argument("--only", help="just the baseline and contenders whose name has this")
+    parser.add_argument("--only", default="", help="a regex for the contenders beside the baseline")
     parser.add_argument("--jobs", type=int, default=8, help="simulated trials at a time")
     parser.add_argument(
         "--simulator",
@@ -42,7 +43,7 @@ def _parse() -> argparse.Namespace:
 
 def _run(comparison: Comparison, args: argparse.Namespace) -> list[report.Line]:
     baseline, *others = comparison.contenders
-    contenders = [baseline, *(c for c in others if not args.only or args.only in c.label)]
+    contenders = [baseline, *(c for c in others if re.search(args.only, c.label))]
     readings: dict[str, list[Any]] = {contender.label: [] for contender in contenders}
 
     def trial(order: tuple[int, Contender]) -> dict[str, Any] | None:

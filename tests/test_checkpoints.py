@@ -181,11 +181,11 @@ def test_a_version_1_checkpoint_still_resumes(saved):
 
 def test_another_command_line_is_another_model(saved):
     def resumed(model_in_argv):
-        server = [sys.executable, "-m", "beam_vllm.testing._server", "{socket}", respond, 4, "m"]
+        server = [sys.executable, "-m", "beam_vllm.testing._server", "{socket}", respond, "4", "m"]
         engine = Command([*server, model_in_argv], health_path="/health")
         run = generate(["a"], VLLMChatModelHandler("m", engine=engine), checkpoint_dir=saved)
         return run.counters["resumed_rows"]
 
-    respond = saved.parent / "respond"
-    respond.write_bytes(pickle.dumps(None))
+    respond = str(saved.parent / "respond")
+    Path(respond).write_bytes(pickle.dumps(None))
     assert [resumed("one"), resumed("one"), resumed("two")] == [0, 1, 0]
