@@ -86,6 +86,7 @@ def _add_question(add: Callable[..., Any]) -> None:
     add("--task", type=_one_of("generate", "select", "embed"), metavar="TASK",
         help="generate (the default), select (the likeliest of --choices) or embed")
     add("--no_chat", action="store_true", help="send prompts as they are, with no chat template")
+    add("--chat", action="store_false", dest="no_chat", help="use the chat template (the default)")
     add("--chat_template", metavar="FILE", help="a Jinja chat template to replace the model's")
     add("--schema", metavar="JSON", help="a JSON Schema, or its file, that answers must fit")
     add("--regex", metavar="PATTERN", help="a pattern that answers must match")

@@ -72,8 +72,10 @@ def run(args: argparse.Namespace, beam_words: Sequence[str]) -> bool:
     one_thread = is_local and options.view_as(DirectOptions).direct_num_workers == 1
     steps = _steps(args, found, engine, workspace, GenerateOnOneThread if one_thread else Generate)
     with workspace.claimed():
+        # A trial on a few rows must not clear away what an unfinished full run paid for.
+        saved = workspace.count_saved_answers() if args.limit else 0
         resumed = _execute(steps, options, workspace, found.total)
-        return _finish(workspace, resumed, time.monotonic() - started)
+        return _finish(workspace, resumed, saved, time.monotonic() - started)
 
 
 def _require(value: Any, flag: str, meaning: str) -> None:
@@ -156,7 +158,7 @@ def _execute(
         raise
 
 
-def _finish(workspace: Workspace, resumed: int, seconds: float) -> bool:
+def _finish(workspace: Workspace, resumed: int, saved: int, seconds: float) -> bool:
     summary = workspace.take_summary()
     if summary is None:
         raise BeamVLLMError(
@@ -166,6 +168,8 @@ def _finish(workspace: Workspace, resumed: int, seconds: float) -> bool:
     report(summary, resumed, seconds)
     if _PASSING_FAILURES & summary["failed"].keys():
         say(f"{workspace.checkpoint} is kept: the same command asks only for the failed rows.")
+    elif saved > resumed:
+        say(f"{workspace.checkpoint} is kept: it has answers that this --limit did not use.")
     else:
         workspace.remove_checkpoint()
     return not summary["failed"]

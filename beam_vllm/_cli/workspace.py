@@ -9,6 +9,7 @@ from typing import Any
 
 from apache_beam.io.filesystems import FileSystems
 
+from beam_vllm._transforms import checkpoint_parts
 from beam_vllm._types.errors import ConfigError
 from beam_vllm.io._destination import Destination
 from beam_vllm.io._paths import (
@@ -98,6 +99,11 @@ class Workspace:
             return any(files for _, _, files in os.walk(self.checkpoint))
         pattern = FileSystems.join(self.checkpoint, "**")
         return bool(FileSystems.match([pattern], [1])[0].metadata_list)
+
+    def count_saved_answers(self) -> int:
+        """Of those that a complete run would remove."""
+        parts = checkpoint_parts.list_parts(self.checkpoint) if self._is_checkpoint_ours else []
+        return sum(len(checkpoint_parts.read_part(part)) for part in parts)
 
     def remove_checkpoint(self) -> None:
         """A folder that the user named is theirs to remove."""

@@ -141,6 +141,19 @@ def test_a_named_checkpoint_is_kept_and_used(run, server):
     assert len(server.bodies) == 2
 
 
+def test_a_trial_with_a_limit_spares_an_unfinished_runs_answers(run, server):
+    assert run(f"{REVIEWS} --checkpoint_dir out.jsonl.checkpoint").status == 0
+    assert "out.jsonl.checkpoint is kept" in run(f"{REVIEWS} --limit 1").err
+    assert "2 answered (2 from the checkpoint)" in run(f"{REVIEWS} --limit 2").err
+    assert len(server.bodies) == 2
+    assert not pathlib.Path("out.jsonl.checkpoint").exists()
+
+
+def test_chat_is_the_default_and_may_be_named(run, server):
+    assert run(f"{REVIEWS} --no-chat --chat").status == 0
+    assert ["messages" in body for body in server.bodies] == [True, True]
+
+
 def test_the_key_comes_from_the_named_variable(run, server, monkeypatch):
     monkeypatch.setenv("MY_KEY", "secret")
     outcome = run(f"{REVIEWS} --engine_arg api_key_env=MY_KEY --verbose")
