@@ -30,7 +30,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--engine", choices=["simulated", "real", "both"], default="both")
     parser.add_argument("--rounds", type=int, default=2, help="repeats, for the spread")
     parser.add_argument("--only", default="", help="a regex for the contenders beside the baseline")
-    parser.add_argument("--jobs", type=int, default=8, help="simulated trials at a time")
+    parser.add_argument("--jobs", type=int, default=16, help="simulated trials at a time")
     parser.add_argument(
         "--simulator",
         type=Path,
@@ -57,12 +57,7 @@ def _run(comparison: Comparison, args: argparse.Namespace) -> list[report.Line]:
             print(f"{comparison.name}, {contender.label}: {rate:,.1f} tokens/s", file=sys.stderr)
         return reading
 
-    # A simulated engine mostly sleeps, and keeps its own time, so its trials can overlap.
-    jobs = args.jobs if comparison.load.simulated and not comparison.needs_quiet else 1
-    groups = [contenders]
-    if not comparison.load.simulated:
-        groups = [list(group) for _, group in itertools.groupby(contenders, lambda c: c.server)]
-    for group in groups:
+    for group, jobs in _schedule(comparison, contenders, args.jobs):
         if not comparison.load.simulated and group[0].server:
             _start_and_warm(comparison, group[0], args)
         orders = list(itertools.product(range(args.rounds), group))
@@ -71,6 +66,17 @@ def _run(comparison: Comparison, args: argparse.Namespace) -> list[report.Line]:
                 readings[contender.label].append(reading)
         registry.shut_down()
     return [report.Line(comparison, *item, readings[baseline.label]) for item in readings.items()]
+
+
+def _schedule(
+    comparison: Comparison, contenders: list[Contender], jobs: int
+) -> list[tuple[list[Contender], int]]:
+    """Groups of contenders, each with how many of its trials run at a time."""
+    if not comparison.load.simulated:
+        return [(list(group), 1) for _, group in itertools.groupby(contenders, lambda c: c.server)]
+    # A simulated engine mostly sleeps, and keeps its own time, so its trials can overlap.
+    alone = [c for c in contenders if comparison.needs_quiet or c.needs_quiet]
+    return [([c for c in contenders if c not in alone], jobs), (alone, 1)]
 
 
 def _start_and_warm(comparison: Comparison, contender: Contender, args: argparse.Namespace) -> None:

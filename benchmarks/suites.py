@@ -17,12 +17,15 @@ class Comparison:
 
 SATURATED = Contender("Saturated client", "ours.saturated_client")
 GENERATE = Contender("Generate", "ours.generate")
-GROUPED = Contender("Generate, group_by_prefix", "ours.generate", {"group_by_prefix": True})
+GROUPED = Contender(
+    "Generate, group_by_prefix", "ours.generate", {"group_by_prefix": True}, needs_quiet=True
+)
 RUN_INFERENCE = Contender("RunInference, our handler", "ours.run_inference")
 
 
 def _beam(label: str, **arguments: int) -> Contender:
-    return Contender(f"Beam's handler, {label}", "peers.beams_handler", arguments, server="tcp")
+    is_tuned = "batch_rows" in arguments
+    return Contender(f"Beam's handler, {label}", "peers.beams_handler", arguments, "tcp", is_tuned)
 
 
 _SERVED = [
@@ -33,8 +36,9 @@ _SERVED = [
     RUN_INFERENCE,
     _beam("defaults"),
     _beam("defaults, 4 threads", threads=4),
-    _beam("tuned", batch_rows=1000),
-    _beam("tuned, 4 threads", batch_rows=250, threads=4),
+    # Smaller batches are slower, and with 4,000 rows open at once its connections time out.
+    _beam("tuned", batch_rows=2000),
+    _beam("tuned, 4 threads", batch_rows=500, threads=4),
     Contender("datatrove", "peers.datatrove", server="tcp"),
 ]
 _OFFLINE = [

@@ -24,6 +24,7 @@ class Contender:
     function: str  # In ours.py or peers.py, as "ours.generate".
     arguments: dict[str, Any] = field(default_factory=dict)
     server: str | None = "socket"  # Or "tcp"; None if it loads the model itself.
+    needs_quiet: bool = False  # Its own CPU use sets its rate, so no other trial may overlap.
 
 
 def measure(contender: Contender, load: Load, simulator: Path) -> dict[str, Any] | None:
