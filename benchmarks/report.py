@@ -81,18 +81,25 @@ def chart(lines: list[Line], path: str) -> None:
     size = (2 + 4.2 * len(panels), 1.1 + 0.26 * len(labels))
     figure, axes = pyplot.subplots(1, len(panels), sharey=True, figsize=size, squeeze=False)
     for axis, (title, shown) in zip(axes[0], panels.items(), strict=True):
-        bars = axis.barh(
-            [labels.index(line.label) for line in shown],
-            [100 * statistics.median(line.ratios) for line in shown],
-            color=[
-                "#1f6feb" if line.label.startswith(("Gen", "Run")) else "#aab" for line in shown
-            ],
-        )
-        axis.bar_label(bars, fmt=" %.0f%%", fontsize=9)
+        for line in shown:
+            _draw_bar(axis, labels.index(line.label), line)
         axis.set_yticks(range(len(labels)), labels, fontsize=9)
         axis.set_title(title.replace(", ", ",\n"), fontsize=9)
-        axis.set_xlabel("tokens/s, as % of a saturated client", fontsize=9)
+        axis.set_xlabel("tokens/s as % of a saturated client: median and range", fontsize=9)
         axis.margins(x=0.12)
         axis.spines[["top", "right"]].set_visible(False)
     figure.tight_layout()
     figure.savefig(path, dpi=110)
+
+
+def _draw_bar(axis: Any, place: int, line: Line) -> None:
+    shares = [100 * ratio for ratio in line.ratios]
+    median = statistics.median(shares)
+    bar = axis.barh(
+        place,
+        median,
+        xerr=[[median - min(shares)], [max(shares) - median]],
+        color="#1f6feb" if line.label.startswith(("Generate", "RunInference")) else "#aab",
+        error_kw={"elinewidth": 0.8},
+    )
+    axis.bar_label(bar, fmt=" %.0f%%", fontsize=9)
