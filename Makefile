@@ -10,7 +10,7 @@ demo: install
 	@cat out.txt
 
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-engines: install
 	bash scripts/test-engines.sh $(ARGS)

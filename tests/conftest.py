@@ -15,6 +15,14 @@ _HOME = tempfile.mkdtemp(prefix="bv-", dir="/tmp")
 os.environ["BEAM_VLLM_HOME"] = _HOME
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A group stays on one worker, so real engines run one at a time, and files share fixtures."""
+    for item in items:
+        is_real = item.path.parent.name == "real" or item.get_closest_marker("engines")
+        item.add_marker(pytest.mark.xdist_group("real" if is_real else item.path.stem))
+
+
 def pytest_unconfigure():
     registry.shut_down()
     shutil.rmtree(_HOME, ignore_errors=True)

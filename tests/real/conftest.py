@@ -31,11 +31,11 @@ def model(holder):
 
 
 def pytest_collection_modifyitems(items):
-    """Real engines go last, and the shared one is gone before the others start."""
+    """Real engines take longest, so go first. The shared one is gone before the others start."""
     last = ["test_kills.py", "test_own_servers.py"]
 
     def place(item):
         is_real = item.path.parent.name == "real"
-        return is_real, last.index(item.path.name) if item.path.name in last else -1
+        return not is_real, last.index(item.path.name) if item.path.name in last else -1
 
     items.sort(key=place)
