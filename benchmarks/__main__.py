@@ -98,7 +98,7 @@ def main() -> None:
     print(report.table(lines))
     if args.chart:
         report.chart([line for line in lines if line.finished], args.chart)
-    if not all(line.did_the_same_work for line in lines if line.finished):
+    if not all(line.finished and line.did_the_same_work for line in lines):
         raise SystemExit("Not every contender did the same work, so the table is no comparison.")
 
 
