@@ -80,7 +80,8 @@ def test_every_import_is_declared():
         # These would be most of the time of a try on a warm server.
         (
             "from beam_vllm.__main__ import main; main(['run'])",
-            {"openai", "pandas", "torch", "apache_beam.yaml"},
+            {"aiohttp", "jsonschema", "openai", "pandas", "pydantic", "pymongo", "torch"}
+            | {"apache_beam.yaml"},
         ),
     ],
 )

@@ -16,8 +16,8 @@ from beam_vllm._types import BeamVLLMError, ConfigError, describe, did_you_mean
 ALL_ANSWERED, OTHER_ERROR, USAGE_ERROR, SOME_FAILED = 0, 1, 2, 3
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# Beam imports these where it finds them, which takes seconds, for features that we do not use.
-_UNUSED_BY_US = ("torch", "pandas")
+# Beam imports these where it finds them, which is slow, for features that we do not use.
+_UNUSED_BY_US = ("torch", "pandas", "bson")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

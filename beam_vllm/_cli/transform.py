@@ -7,7 +7,6 @@ import os
 import re
 from typing import Any
 
-import jsonschema
 from apache_beam.io.filesystems import FileSystems
 
 from beam_vllm._cli.batch import BatchRequestBuilder
@@ -178,6 +177,8 @@ def _given(args: argparse.Namespace, flags: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _load_schema(source: str) -> Any:
+    import jsonschema  # Late, as it is slow to import.
+
     is_inline = source.lstrip().startswith("{")
     text = source if is_inline else _text_at(source) or read_text(find_files([source])[0])
     try:

@@ -3,19 +3,19 @@
 import asyncio
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import aiohttp
-from yarl import URL
-
-from beam_vllm._client.call import Call
+from beam_vllm._client.call import Call, Options
 from beam_vllm._client.replies import Fault, flaw_of, judge
 from beam_vllm._client.socket_pool import Response, SocketPool
 from beam_vllm._server import Address, Server
-from beam_vllm._types import FIELDS, EngineError
+from beam_vllm._types import EngineError
+
+if TYPE_CHECKING:
+    from beam_vllm._client.http_pool import HttpPool
 
 _KEEP_ALIVE_SECONDS = 4  # Servers commonly close an idle connection after 5.
-_HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=5)
-_NETWORK_ERRORS = (aiohttp.ClientError, OSError)
+_HEALTH_SECONDS = 5
 # A shorter key, such as "EMPTY", is a word that an answer may hold in its own right.
 _SHORTEST_SECRET = 12
 
@@ -31,39 +31,32 @@ class Connection:
     def __init__(self, server: Server, address: Address) -> None:
         self.address = address
         self._server = server
-        self._urls = {route: URL(f"{address.base_url}/{route}") for route in FIELDS}
+        self._base_path = address.base_url.removeprefix(address.origin)
         key = address.api_key or ""
         self._secret = key.encode() if len(key) >= _SHORTEST_SECRET else None
-        headers = {"Content-Type": "application/json", **address.headers}
-        self._pool = (
-            SocketPool(address.socket, headers, _KEEP_ALIVE_SECONDS) if address.socket else None
-        )
-        connector: aiohttp.BaseConnector
+        self._headers = {"Content-Type": "application/json", **address.headers}
+        self._sockets: SocketPool | None = None
+        self._http: HttpPool | None = None
         if address.socket:
-            connector = aiohttp.UnixConnector(
-                address.socket, limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS
-            )
+            self._sockets = SocketPool(address.socket, self._headers, _KEEP_ALIVE_SECONDS)
         else:
-            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
-        self._http = aiohttp.ClientSession(
-            connector=connector,
-            headers=headers,
-            timeout=aiohttp.ClientTimeout(sock_connect=None if address.socket else 60),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            proxy=address.proxy,
-        )
+            self._http = self._open_http()
+
+    def _open_http(self) -> "HttpPool":
+        # Importing aiohttp would be an eighth of the start of a run that has no use for it.
+        from beam_vllm._client.http_pool import HttpPool
+
+        return HttpPool(self.address, self._headers, _KEEP_ALIVE_SECONDS)
 
     async def post(
         self, call: Call, payload: bytes, *, has_worked: bool
     ) -> bytes | Fault | EngineError:
+        path = call.path or f"{self._base_path}/{call.job.route}"
         try:
-            if self._pool and not (call.options.headers or call.options.query):
-                path = call.path or f"/v1/{call.job.route}"
-                status, headers, data = await self._pool.post(path, payload)
-            else:
-                status, headers, data = await self._post(call, payload)
-        except _NETWORK_ERRORS as error:
-            cause = self.address.redact(f"{type(error).__name__}: {error}")
+            status, headers, data = await self._request("POST", path, payload, call.options)
+        except OSError as error:
+            original = error.__cause__ or error
+            cause = self.address.redact(f"{type(original).__name__}: {original}")
             return Fault(f"The connection failed ({cause}).")
         except ValueError as error:
             return Fault(f"The request cannot be sent: {error}", None, "invalid_request", 1)
@@ -74,28 +67,26 @@ class Connection:
             return Fault(f"{flaw}: {text[:200]!r}", text)
         return judge(status, headers, text, has_worked=has_worked)
 
-    async def _post(self, call: Call, payload: bytes) -> Response:
-        async with self._http.post(
-            self.address.origin + call.path if call.path else self._urls[call.job.route],
-            data=payload,
-            headers=call.options.headers or None,
-            params=call.options.query or None,
-            allow_redirects=False,
-        ) as response:
-            return Response(response.status, response.headers, await response.read())
+    async def _request(self, method: str, path: str, payload: bytes, options: Options) -> Response:
+        if self._sockets and not (options.headers or options.query):
+            return await self._sockets.request(method, path, payload)
+        self._http = self._http or self._open_http()
+        return await self._http.request(method, path, payload, options)
+
+    async def _get(self, path: str, seconds: float) -> Response:
+        async with asyncio.timeout(seconds):
+            return await self._request("GET", path, b"", Options())
 
     async def is_alive(self) -> bool:
+        path = self.address.health_url.removeprefix(self.address.origin)
         # One failed check can be a reset like the one that prompted it.
         for pause in (0, 0.05, 0.2):
             await asyncio.sleep(pause)
             try:
-                async with self._http.get(
-                    self.address.health_url, timeout=_HEALTH_TIMEOUT
-                ) as reply:
-                    status: int | None = reply.status
+                status: int | None = (await self._get(path, _HEALTH_SECONDS)).status
             except TimeoutError:  # It is busy or frozen, which the watchdog tells apart.
                 return self._server.is_current(self.address)
-            except _NETWORK_ERRORS:
+            except OSError:
                 status = None
             if not self._server.is_current(self.address):
                 return False
@@ -108,11 +99,9 @@ class Connection:
         server = self._server
         if not server.progress_metrics and not server.waiting_metric:
             return Sample()
-        url, limit = f"{self.address.origin}/metrics", aiohttp.ClientTimeout(total=timeout)
         try:
-            async with self._http.get(url, timeout=limit) as response:
-                lines = (await response.text(errors="replace")).splitlines()
-        except _NETWORK_ERRORS:
+            lines = (await self._get("/metrics", timeout)).data.decode(errors="replace").split("\n")
+        except OSError:
             return Sample()
         return Sample(
             _total(lines, *server.progress_metrics),
@@ -121,9 +110,10 @@ class Connection:
         )
 
     async def close(self) -> None:
-        if self._pool:
-            self._pool.close()
-        await self._http.close()
+        if self._sockets:
+            self._sockets.close()
+        if self._http:
+            await self._http.close()
 
 
 def _total(lines: list[str], *names: str | None) -> float | None:

@@ -1,4 +1,4 @@
-"""Plain POSTs to an engine's Unix socket.
+"""Plain requests to an engine's Unix socket.
 
 With one-token answers, aiohttp took most of the client's time. A private socket needs none of what
 that time buys (proxies, TLS, redirects and compression), so these go straight to the HTTP parser.
@@ -71,17 +71,17 @@ class SocketPool:
         self._headers = "".join(lines).encode()
         self._idle: list[_Socket] = []
 
-    async def post(self, path: str, payload: bytes) -> Response:
+    async def request(self, method: str, path: str, payload: bytes) -> Response:
         """Raises OSError. Cancelling it closes the connection."""
         socket = self._take_idle()
         if socket is None:
             _, socket = await asyncio.get_running_loop().create_unix_connection(_Socket, self._path)
-        form = b"POST %b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n%b"
+        form = b"%b %b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n%b"
         try:
             if socket.transport.is_closing():
                 raise ConnectionResetError("The server hung up")
             response = await socket.send(
-                form % (path.encode(), self._headers, len(payload), payload)
+                form % (method.encode(), path.encode(), self._headers, len(payload), payload)
             )
         except BaseException:
             socket.transport.abort()

@@ -4,15 +4,16 @@ import functools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jsonschema
 import orjson
-import pydantic
-import referencing
 import regex
 
 from beam_vllm._types import ConfigError, Json, brief, did_you_mean, must_be, set_to, setting
+
+# jsonschema and pydantic are imported late, so that a run with no schema starts sooner.
+if TYPE_CHECKING:
+    import pydantic
 
 # Each way to ask for a constraint, and the kind that it asks for.
 _SPELLINGS = {
@@ -121,12 +122,16 @@ def _is_type(value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _adapter(model: Any) -> pydantic.TypeAdapter[Any]:
+def _adapter(model: Any) -> "pydantic.TypeAdapter[Any]":
+    import pydantic
+
     return pydantic.TypeAdapter(model)
 
 
 @functools.lru_cache(maxsize=256)
 def _from_type(model: Any) -> Constraint:
+    import pydantic
+
     try:
         # A model may have overridden the method.
         schema = getattr(model, "model_json_schema", _adapter(model).json_schema)()
@@ -139,6 +144,8 @@ def _from_type(model: Any) -> Constraint:
 
 
 def _schema_text(schema: Any, name: str) -> str:
+    import jsonschema
+
     try:
         loaded = orjson.loads(schema) if isinstance(schema, str) else schema
         if not isinstance(loaded, dict):
@@ -157,6 +164,9 @@ def _schema_text(schema: Any, name: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _validator(schema_text: str) -> Any:
+    import jsonschema
+    import referencing
+
     schema = json.loads(schema_text)
     validator = jsonschema.validators.validator_for(schema)
     validator.check_schema(schema)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import pydantic
 from yarl import URL
 
 from beam_vllm._types import ConfigError, Json, brief, describe, server_flag
@@ -62,7 +61,7 @@ class MessageReader:
     def _message(self, given: Any) -> Json:
         if isinstance(given, Mapping):
             message = {name: _listed(value) for name, value in given.items()}
-        elif isinstance(given, pydantic.BaseModel):  # An earlier answer's message.
+        elif hasattr(given, "model_dump"):  # An earlier answer's message.
             message = given.model_dump(exclude_none=True)
         else:
             message = {name: getattr(given, name, None) for name in ("role", "content")}

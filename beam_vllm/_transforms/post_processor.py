@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import apache_beam as beam
-import pydantic
 from apache_beam.ml.inference.base import PredictionResult
 
 from beam_vllm._tables import ANSWER_COLUMNS, answer_columns
@@ -93,7 +92,7 @@ def _fields(inference: Any) -> dict[str, Any]:
 
 
 def _jsonable(value: Any) -> Any:
-    if isinstance(value, pydantic.BaseModel):
+    if hasattr(type(value), "model_dump"):
         return value.model_dump(mode="json")
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
