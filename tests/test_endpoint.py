@@ -4,6 +4,7 @@ import email.utils
 import logging
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import apache_beam as beam
 import cloudpickle
@@ -18,8 +19,8 @@ from beam_vllm import (
     VLLMSelectModelHandler,
 )
 from beam_vllm.engines import VLLM, Endpoint
-from tests.http_server import error
-from tests.support import generate, infer, pipeline, shut_down
+from tests.http_server import HANG, Reply, error
+from tests.support import generate, infer, pipeline, shut_down, wait_until
 
 KEY = "sk-test-0123456789"
 
@@ -118,6 +119,36 @@ def test_a_missing_key_names_its_variable(api, monkeypatch):
     monkeypatch.delenv("TEST_API_KEY")
     with pytest.raises(EngineError, match="TEST_API_KEY"):
         generate(["a"], handler(api))
+
+
+def test_a_server_that_goes_away_and_comes_back_costs_no_row(api, caplog):
+    def restart():
+        wait_until(lambda: api.requests)
+        api.stop()
+        api.intercept = lambda _: None
+        wait_until(lambda: "Waiting for the server" in caplog.text)
+        api.start()
+
+    api.intercept = lambda _: HANG
+    rows = [f"row {n}" for n in range(20)]
+    with ThreadPoolExecutor() as pool:
+        restarted = pool.submit(restart)
+        run = generate(rows, handler(api, max_in_flight=1))
+    restarted.result()
+    assert (run.texts, run.failures) == ({row: row for row in rows}, [])
+
+
+@pytest.mark.parametrize("body", [{"choices": []}, {"choices": [{"message": None}]}])
+def test_a_reply_with_no_answer_in_it_fails_only_its_row(api, body):
+    api.intercept = lambda request: Reply(body=body) if request.prompt == "odd" else None
+    run = generate(["fine", "odd"], handler(api))
+    assert (run.texts, run.kinds) == ({"fine": "fine"}, {"odd": "server_error"})
+
+
+def test_a_header_that_cannot_be_sent_fails_only_its_row(api):
+    run = generate(["fine", Request("odd", extra_headers={"X-Row": "two\nlines"})], handler(api))
+    assert run.texts == {"fine": "fine"}
+    assert [failure.kind for failure in run.failures] == ["invalid_request"]
 
 
 def test_nothing_listening_fails_the_job(server):

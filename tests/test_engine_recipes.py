@@ -178,6 +178,14 @@ def test_command_on_a_socket_with_a_dialect():
     assert json.loads(result.inference.text)["body"]["repeat_penalty"] == 1.5
 
 
+def test_a_server_on_a_socket_gets_a_requests_own_headers():
+    engine = Command(["{python}", STAND_IN, "--uds", "{socket}"])
+    handler = VLLMCompletionsModelHandler("org/model", engine=engine)
+    own = {"extra_headers": {"Authorization": "Bearer mine"}}
+    (result,) = handler.run_inference(["Hi"], handler.load_model(), own)
+    assert json.loads(result.inference.text)["key"] == "mine"
+
+
 def handler(engine, flags=None, **keywords):
     return VLLMChatModelHandler("m", vllm_server_kwargs=flags, engine=engine, **keywords)
 

@@ -2,13 +2,17 @@
 
 import asyncio
 import collections
+import dataclasses
 import itertools
 import random
 import shutil
 import time
+from decimal import Decimal
 from types import SimpleNamespace
 
 import apache_beam as beam
+import numpy as np
+import pydantic
 import pytest
 from apache_beam.testing.test_stream import TestStream as Stream
 from apache_beam.transforms import window
@@ -175,6 +179,46 @@ def test_only_an_edited_step_is_asked_again(chat, script, tmp_path, runner, monk
     assert (run("judge"), script.asked()) == (first, [])
     assert [texts[:2] for texts in run("edited")] == [texts[:2] for texts in first]
     assert [prompt.split()[0] for prompt in script.asked()] == ["edited"] * 3
+
+
+@dataclasses.dataclass
+class Record:
+    number: int
+
+
+class Model(pydantic.BaseModel):
+    number: int
+
+
+class Plain:
+    def __init__(self, number):
+        self.number = number
+
+
+def test_rows_of_any_type_resume_with_their_own_samples(chat, script, tmp_path):
+    async def program(row, ask):
+        return row[0], (await ask("RANDOM")).text
+
+    def run():
+        script.forget()
+        makers = [Record, Plain, lambda n: Model(number=n), lambda n: np.array([n]), bytes, Decimal]
+        rows = list(enumerate(make(n) for make in makers for n in (1, 2)))
+        done = generate(rows, chat(), program=program, checkpoint_dir=tmp_path / "saved")
+        return dict(result.inference for result in done.results)
+
+    first = run()
+    assert len(set(first.values())) == 12
+    assert (run(), script.asked()) == (first, [])
+
+
+def test_a_program_can_give_up_on_a_call(chat):
+    async def program(row, ask):
+        try:
+            return await asyncio.wait_for(ask("HANG"), 0.2)
+        except TimeoutError:
+            return (await ask(row)).text
+
+    assert inferences(generate(["a"], chat(), program=program)) == {"a": answer_to("a")}
 
 
 def test_a_stored_checkpoint_of_a_program_still_resumes(tmp_path):

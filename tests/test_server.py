@@ -1,5 +1,6 @@
 """One server for each machine: how it is launched, shared and cleared away."""
 
+import dataclasses
 import logging
 import os
 import stat
@@ -15,8 +16,9 @@ from apache_beam.ml.inference.base import RunInference
 
 from beam_vllm import EngineError, Generate, VLLMChatModelHandler, VLLMCompletionsModelHandler
 from beam_vllm.engines import VLLM
+from beam_vllm.testing import FakeEngine
 from tests.stand_in_vllm import StandInVLLM
-from tests.support import Sink, group_members, infer, pipeline, program, wait_until
+from tests.support import Sink, generate, group_members, infer, pipeline, program, wait_until
 
 
 def handler(vllm, flags=None, **keywords):
@@ -200,3 +202,46 @@ def test_start_up_shows_progress_and_has_a_deadline(vllm, caplog):
         infer(["a"], handler(vllm, {"slow": True}, startup_timeout=3))
     assert "Starting m" in caplog.text
     assert "Loading weights" in caplog.text
+
+
+class EngineOfUnknownSize(FakeEngine):
+    def launch(self, settings):
+        return dataclasses.replace(super().launch(settings), running_metric="unreported")
+
+
+def test_the_window_grows_to_fill_a_large_engine(script):
+    def release_when_full():
+        try:
+            return wait_until(lambda: len(script.asked()) == 400, seconds=120)
+        finally:
+            script.release_waiting()
+
+    engine = EngineOfUnknownSize(script)
+    handler = VLLMCompletionsModelHandler("m", {"max-num-seqs": 512}, engine=engine)
+    with ThreadPoolExecutor() as pool:
+        was_full = pool.submit(release_when_full)
+        run = generate([f"WAIT {n}" for n in range(400)], handler)
+    assert (was_full.result(), len(run.results)) == (True, 400)
+
+
+def test_a_forked_process_and_its_parent_both_get_answers():
+    code = """if True:
+        import os
+        from beam_vllm import VLLMCompletionsModelHandler
+        from beam_vllm.testing import FakeEngine
+
+        handler = VLLMCompletionsModelHandler("m", engine=FakeEngine())
+        model = handler.load_model()
+
+        def say(text):
+            print(list(handler.run_inference([text], model))[0].inference.text, flush=True)
+
+        say("before")
+        if not os.fork():
+            say("child")
+            os._exit(0)
+        os.wait()
+        say("after")
+    """
+    with program(code) as process:
+        assert process.communicate(timeout=60)[0].split() == ["before", "child", "after"]

@@ -13,13 +13,11 @@ from beam_vllm._tables.columns import (
 from beam_vllm._tables.prompt_profile import PromptProfile
 from beam_vllm._tables.request_builder import RequestBuilder, row_fault
 from beam_vllm._tables.row import Added, Row, columns_like, fold, free_names, unused_name
-from beam_vllm._tables.schema_types import conform
-from beam_vllm._tables.steps import TOO_LONG_MODES, Steps, TableProgram
+from beam_vllm._tables.steps import Steps, TableProgram
 
 __all__ = [
     "ANSWER_COLUMNS",
     "FAILURE_COLUMNS",
-    "TOO_LONG_MODES",
     "Added",
     "AnswerColumns",
     "PromptProfile",
@@ -30,7 +28,6 @@ __all__ = [
     "answer_columns",
     "cells_of",
     "columns_like",
-    "conform",
     "failure_columns",
     "fitted",
     "fold",

@@ -16,7 +16,7 @@ from beam_vllm._tasks import positive_int
 from beam_vllm._types import ConfigError, Json, Request, must_be, set_to, setting
 from beam_vllm.programs import Ask
 
-TOO_LONG_MODES = ("fail", "truncate", "split")
+_TOO_LONG_MODES = ("fail", "truncate", "split")
 
 _COMBINE_PROMPT = (
     "A text was too long to read at once, so this request was answered for each of its parts.\n\n"
@@ -33,8 +33,8 @@ class Steps:
     combine_prompt: str | None = None
 
     def check(self, task: str, inference_args: Json) -> None:
-        if self.too_long not in TOO_LONG_MODES:
-            raise must_be("too_long", f"one of {', '.join(TOO_LONG_MODES)}", self.too_long)
+        if self.too_long not in _TOO_LONG_MODES:
+            raise must_be("too_long", f"one of {', '.join(_TOO_LONG_MODES)}", self.too_long)
         if self.combine_prompt is not None and self.too_long != "split":
             raise ConfigError(
                 setting("combine_prompt") + " needs " + set_to("too_long", "split") + "."

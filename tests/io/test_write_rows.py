@@ -52,6 +52,14 @@ def test_rows_from_many_bundles_come_out_in_input_order(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["out.jsonl"]
 
 
+def test_parquet_of_several_row_groups_holds_every_row_in_order(tmp_path, monkeypatch):
+    monkeypatch.setattr("beam_vllm.io._write_parquet._ROW_GROUP_BYTES", 15_000)
+    write([answered(row(n, id=n), f"a{n}") for n in range(1024)], tmp_path / "out.parquet")
+    file = pq.ParquetFile(tmp_path / "out.parquet")
+    assert file.num_row_groups > 1
+    assert file.read().to_pylist() == [{"id": n, "answer": f"a{n}", **ADDED} for n in range(1024)]
+
+
 def test_failures_go_beside_the_output_and_are_summed_up(tmp_path):
     failure = Failure(row(1, error="mine"), "timeout", "too slow", raw="half")
     with beam.Pipeline("FnApiRunner") as pipeline:
