@@ -3,25 +3,24 @@
 import os
 import threading
 
-import apache_beam as beam
+import httpx2
 import psutil
 import pytest
 
-from beam_vllm import Generate, VLLMCompletionsModelHandler
+from beam_vllm import VLLMCompletionsModelHandler
 from tests.real.conftest import MODEL
 from tests.support import (
-    finish,
     generate,
     group_members,
     pipeline,
     program,
     saved_answers,
-    source,
     wait_until,
 )
 
 SETTINGS = {"temperature": 0, "max_tokens": 6}
 ROWS = [f"The number after {number} is" for number in range(48)]
+_FINISHED = "vllm:request_success_total"
 
 
 def api_process(model):
@@ -33,6 +32,14 @@ def api_process(model):
         and any(word.startswith(home) for word in words)
     ]
     return process
+
+
+def requests_finished(process):
+    words = process.cmdline()
+    transport = httpx2.HTTPTransport(uds=words[words.index("--uds") + 1])
+    with httpx2.Client(transport=transport, trust_env=False, timeout=60) as http:
+        lines = http.get("http://localhost/metrics").text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(_FINISHED))
 
 
 _KILLED = """
@@ -65,17 +72,26 @@ def expected(holder):
 @pytest.mark.parametrize(("victim", "processes"), [("API process", 4), ("EngineCore", 1)])
 def test_a_sigkill_in_mid_run_loses_no_row(model, expected, tmp_path, victim, processes):
     handler = VLLMCompletionsModelHandler(model, max_in_flight=16 // processes)
-    process = api_process(model)
-    group = os.getpgid(process.pid)
+    api = process = api_process(model)
+    group, before, killed = os.getpgid(api.pid), requests_finished(api), tmp_path / "killed"
     if victim == "EngineCore":
-        (process,) = [child for child in process.children() if "EngineCor" in child.name()]
-    answered = tmp_path / "answered"
-    killer = threading.Thread(target=lambda: wait_until(answered.exists, 120) and process.kill())
+        (process,) = [child for child in api.children() if "EngineCor" in child.name()]
+
+    def kill():
+        # By the engine's count: a worker may emit its first row only when all are answered.
+        wait_until(lambda: requests_finished(api) > before, 120)
+        process.kill()
+        killed.touch()
+
+    def hold_back_the_last(row):
+        if row == last:
+            wait_until(killed.exists, 120)
+        return row
+
+    last, killer = ROWS[-1], threading.Thread(target=kill)
     killer.start()
     p = pipeline(processes, "multi_processing")
-    results, failures = source(p, ROWS) | Generate(handler, inference_args=SETTINGS)
-    _ = results | beam.Map(lambda _: answered.touch())
-    run = finish(p, results, failures)
+    run = generate(ROWS, handler, p=p, request_fn=hold_back_the_last, inference_args=SETTINGS)
     killer.join()
     assert (run.texts, len(run.results), run.counters["restarts"]) == (expected, len(ROWS), 1)
     assert not group_members(group)
