@@ -48,6 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if verbose:
             traceback.print_exc()
         return _explain(error)
+    finally:
+        if argv is None:  # The process ends, and Python's last search for garbage is slow.
+            gc.freeze()
 
 
 def _without_command(words: list[str]) -> int:
