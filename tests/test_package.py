@@ -77,18 +77,23 @@ def test_every_import_is_declared():
         ("import beam_vllm._server.supervisor", {"apache_beam", "openai", "torch"}),
         # Beam's RunInference imports torch by itself, where it finds it.
         ("from beam_vllm import *; import beam_vllm.engines", {"vllm", "transformers"}),
-        # These would be most of the time of a try on a warm server.
-        (
-            "from beam_vllm.__main__ import main; main(['run'])",
-            {"aiohttp", "jsonschema", "openai", "pandas", "pydantic", "pymongo", "torch"}
-            | {"apache_beam.yaml"},
-        ),
     ],
 )
 def test_imports_stay_light(statement, absent):
     code = f"{statement}; import sys; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not absent.intersection(loaded)
+
+
+def test_a_try_imports_nothing_slow_that_it_has_no_use_for(tmp_path):
+    (tmp_path / "in.txt").write_text("Hi")
+    flags = "run --input in.txt --limit 1 --model m --engine beam_vllm.testing:FakeEngine"
+    code = "import sys; from beam_vllm.__main__ import main; main(); print(*sys.modules)"
+    argv = [sys.executable, "-c", code, *flags.split()]
+    row, loaded = subprocess.check_output(argv, cwd=tmp_path, text=True).splitlines()
+    assert '"answer":"Hi"' in row
+    slow = {"aiohttp", "jsonschema", "openai", "pandas", "pydantic", "pymongo", "torch"}
+    assert not {*slow, "apache_beam.yaml"}.intersection(loaded.split())
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,10 @@ from beam_vllm import (
     VLLMSelectModelHandler,
 )
 from beam_vllm.engines import VLLM, Endpoint
+from beam_vllm.io import WriteRows
 from beam_vllm.testing import FakeEngine
 from tests.http_server import answer, error
-from tests.support import finish, infer, pipeline, source
+from tests.support import finish, infer, pipeline, read_jsonl, source
 
 
 class Place(pydantic.BaseModel):
@@ -345,3 +346,48 @@ def test_a_vote_has_a_confidence_and_reuses_a_plain_runs_answer(handler, server,
         (row,) = beam_vllm.run(["?"], handler, checkpoint_dir=tmp_path, vote=5)
         assert (row["answer"], row["confidence"], row["completion_tokens"]) == ("a", 0.75, 8)
     assert len(server.bodies) == 4
+
+
+_TOKEN = {"token": "a", "logprob": -1.0, "top_logprobs": []}
+_TOOL_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+# Changes to a reply's choice, and to the reply. Each goes with a chat and with a plain completion.
+_REPLIES = {
+    "usual": ({}, {}),
+    "cut off": ({"finish_reason": "length"}, {}),
+    "unknown reason": ({"finish_reason": "eos"}, {}),
+    "no reason": ({"finish_reason": None}, {}),
+    "no usage": ({}, {"usage": None}),
+    "half a usage": ({}, {"usage": {"prompt_tokens": 1}}),
+    "logprobs": ({"logprobs": {"content": [_TOKEN], "tokens": ["a"]}}, {}),
+    "empty": ({"text": None, "message": {"role": "assistant", "content": None}}, {}),
+    "thinks": ({"message": {"role": "assistant", "content": "<think>Hm</think>Yes"}}, {}),
+    "reasons": ({"message": {"role": "assistant", "content": "Yes", "reasoning": "Hm"}}, {}),
+    "only thinks": ({"message": {"role": "assistant", "content": "<think>Hm"}}, {}),
+    "calls": ({"message": {"role": "assistant", "content": "", "tool_calls": [_TOOL_CALL]}}, {}),
+}
+
+
+@pytest.mark.parametrize("is_chat", [True, False])
+@pytest.mark.parametrize("samples", [1, 2])
+def test_add_answers_and_generate_write_the_same_columns(server, tmp_path, is_chat, samples):
+    def reply(request):
+        choice, whole = _REPLIES.get(request.prompt, ({}, {}))
+        own = {name: value for name, value in choice.items() if is_chat or name != "message"}
+        given = answer(request, "Yes", **own)
+        given.body |= {"choices": given.body["choices"] * samples, **whole}
+        return given
+
+    def written(name, transform):
+        with pipeline() as p:
+            outputs = p | beam.Create([{"prompt": prompt} for prompt in _REPLIES]) | transform
+            _ = tuple(outputs) | WriteRows(tmp_path / name / "out.jsonl")
+        return {row["prompt"]: row for f in (tmp_path / name).iterdir() for row in read_jsonl(f)}
+
+    server.intercept = reply
+    kind = VLLMChatModelHandler if is_chat else beam_vllm.VLLMCompletionsModelHandler
+    handler = kind("m", engine=Endpoint(server.url, dialect=VLLM()))
+    table = written("table", AddAnswers(handler))
+    assert (table.keys(), table["usual"]["answer"]) == (_REPLIES.keys(), "Yes")
+    assert table == written(
+        "results", beam_vllm.Generate(handler, request_fn=lambda row: row["prompt"])
+    )

@@ -1,4 +1,4 @@
-"""openai's result types, with our attributes. Importing openai takes half a second."""
+"""openai's result types, with our attributes. Importing openai takes a second or more."""
 
 from typing import Any, Self
 

@@ -71,6 +71,7 @@ class Task:
     name: ClassVar[str]  # Also the engine feature that it needs.
     route: ClassVar[Route]
     own_names: ClassVar[frozenset[str]] = frozenset({"adapter"})  # Beside the route's fields.
+    is_for_table = False  # Its results only become columns, so no user's code sees their type.
 
     def __init__(
         self,

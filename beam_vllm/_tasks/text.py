@@ -13,6 +13,7 @@ import httpx2
 from beam_vllm._server import Address
 from beam_vllm._tasks import constraints, prompts, results
 from beam_vllm._tasks.params import Params, positive_int
+from beam_vllm._tasks.plain_completion import PlainCompletion
 from beam_vllm._tasks.task import Answer, PreparedRequest, Task, encode, tokens_used
 from beam_vllm._types import CUT_OFF, ConfigError, EngineError, Json, RowFault, describe, setting
 from beam_vllm.engines import Engine, Settings
@@ -39,7 +40,8 @@ class _TextTask(Task):
     _result_name: ClassVar[str]
 
     def get_ready_to_read(self) -> None:
-        _result_type(self._result_name)
+        if not self.is_for_table:
+            _result_type(self._result_name)
 
     def _prepare(self, prompt: Any, params: Params) -> PreparedRequest:
         fields = dict(params.values)
@@ -115,7 +117,9 @@ class _TextTask(Task):
         return statistics.fmean(values) if values else -math.inf
 
     def _inference(self, reply: Json) -> Any:
-        return _result_type(self._result_name).from_reply(reply)
+        is_chat = self.route == "chat/completions"
+        plain = self.is_for_table and PlainCompletion.from_reply(reply, is_chat=is_chat)
+        return plain or _result_type(self._result_name).from_reply(reply)
 
     def _checked(self, choice: Any, constraint: constraints.Constraint | None) -> Any:
         """The choice's parsed value. Raises RowFault if it holds no valid answer."""

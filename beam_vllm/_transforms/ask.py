@@ -45,6 +45,7 @@ class Ask(beam.DoFn):
             self._models = (
                 Models(step.model, step.inference_args, step.built_at) if step.program else None
             )
+        self._task.is_for_table = step.finish is not None
         self._job = self._task.job(step.built_at)
         self._guard = failure_limits.guard_of(step.id, step.max_failure_ratio, step.is_bounded)
         if step.checkpoint_dir is not None:

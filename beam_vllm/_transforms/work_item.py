@@ -48,7 +48,7 @@ class Step:
     max_failure_ratio: float | None = None
     is_bounded: bool = True
     spelling: Spelling = as_python
-    finish: Callable[[Any, Any], Any] | None = None  # Makes the output from element and inference.
+    finish: Callable[[Any, Any], Any] | None = None  # Makes a table row of element and inference.
     explain: Callable[[RowFault], RowFault] | None = None
     observe: Callable[[Any, Outcome], None] | None = None  # Sees each output, on the worker.
     notes: Mapping[str, Any] = field(default_factory=dict)  # More settings that keys depend on.
