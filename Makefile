@@ -9,7 +9,9 @@ demo: install
 	$(BIN)/python -m beam_vllm.examples.text_completion --output out.txt $(ARGS)
 	@cat out.txt
 
+# Compiled first, or with PYTHONDONTWRITEBYTECODE each of the tests' processes would do it anew.
 test: install
+	@$(BIN)/python -m compileall -q beam_vllm benchmarks tests
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-engines: install

@@ -388,6 +388,5 @@ def test_add_answers_and_generate_write_the_same_columns(server, tmp_path, is_ch
     handler = kind("m", engine=Endpoint(server.url, dialect=VLLM()))
     table = written("table", AddAnswers(handler))
     assert (table.keys(), table["usual"]["answer"]) == (_REPLIES.keys(), "Yes")
-    assert table == written(
-        "results", beam_vllm.Generate(handler, request_fn=lambda row: row["prompt"])
-    )
+    results = beam_vllm.Generate(handler, request_fn=lambda row: row["prompt"])
+    assert table == written("results", results)

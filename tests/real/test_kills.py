@@ -69,7 +69,10 @@ def expected(holder):
     return generate(ROWS, handler, inference_args=SETTINGS).texts
 
 
-@pytest.mark.parametrize(("victim", "processes"), [("API process", 4), ("EngineCore", 1)])
+@pytest.mark.parametrize(
+    ("victim", "processes"),
+    [("API process", 4), pytest.param("EngineCore", 1, marks=pytest.mark.engines)],
+)
 def test_a_sigkill_in_mid_run_loses_no_row(model, expected, tmp_path, victim, processes):
     handler = VLLMCompletionsModelHandler(model, max_in_flight=16 // processes)
     api = process = api_process(model)

@@ -44,6 +44,7 @@ def random_adapter(folder, seed):
     return folder
 
 
+@pytest.mark.engines
 def test_a_custom_template_a_served_name_adapters_and_tools(tmp_path):
     """One test, because each start takes a minute."""
     (tmp_path / "template.jinja").write_text(TEMPLATE)
