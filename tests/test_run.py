@@ -1,6 +1,8 @@
 """`run`: a table in memory gains its answers."""
 
 import json
+import signal
+import time
 
 import pandas as pd
 import polars as pl
@@ -10,8 +12,9 @@ import pytest
 import beam_vllm
 from beam_vllm import ConfigError, VLLMChatModelHandler, VLLMEmbeddingsModelHandler
 from beam_vllm.engines import Endpoint
+from beam_vllm.testing import FakeEngine
 from tests.http_server import HANG
-from tests.support import saved_answers, wait_until
+from tests.support import main, saved_answers, wait_until
 
 STARS = {"type": "object", "properties": {"stars": {"type": "integer"}}}
 COLUMNS = {"review": ['{"stars": 4}', None, '{"stars": 1}'], "n": [7, None, 9]}
@@ -112,3 +115,28 @@ print(json.dumps([row["answer"] for row in rows]))
     assert json.dumps(list("ABCD")) in "".join(shown)
     assert "4/4" in "".join(shown)
     assert [request.prompt for request in server.requests] == list("abccd")
+
+
+class _Interrupting:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+
+class InterruptedInAFinalizer(FakeEngine):
+    """Ctrl-C comes just as Python frees an object."""
+
+    def __init__(self):
+        super().__init__(lambda _: time.sleep(20) or "too late")
+
+    def launch(self, settings):
+        _Interrupting()
+        return super().launch(settings)
+
+
+def test_an_interrupt_in_a_finalizer_stops_run_and_the_command(tmp_path, capsys):
+    with pytest.raises(KeyboardInterrupt):
+        beam_vllm.run(["a"], beam_vllm.VLLMChatModelHandler("m", engine=InterruptedInAFinalizer()))
+    (tmp_path / "in.txt").write_text("a")
+    flags = f"--model m --limit 1 --engine {__name__}:InterruptedInAFinalizer".split()
+    assert main(["run", f"--input={tmp_path}/in.txt", *flags]) == 1
+    assert capsys.readouterr().err.endswith("Interrupted.\n")

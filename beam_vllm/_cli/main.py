@@ -11,7 +11,13 @@ from collections.abc import Iterator, Sequence
 
 from beam_vllm._cli import flags
 from beam_vllm._cli.console import STATUS, logging_to_console, say
-from beam_vllm._types import BeamVLLMError, ConfigError, describe, did_you_mean
+from beam_vllm._types import (
+    BeamVLLMError,
+    ConfigError,
+    describe,
+    did_you_mean,
+    dropped_interrupts_resent,
+)
 
 ALL_ANSWERED, OTHER_ERROR, USAGE_ERROR, SOME_FAILED = 0, 1, 2, 3
 
@@ -116,7 +122,8 @@ def _interruptible() -> Iterator[None]:
 
     before = {number: signal.signal(number, interrupt) for number in _STOP_SIGNALS}
     try:
-        yield
+        with dropped_interrupts_resent():
+            yield
     except Exception as error:
         if interrupted:
             raise KeyboardInterrupt from error

@@ -10,9 +10,10 @@ from beam_vllm._server import starting_activity
 from beam_vllm._tables import PromptProfile, Row, cells_of, free_names
 from beam_vllm._tasks import Outcome
 from beam_vllm._transforms import AddAnswers, answer_in_process, choose_grouping, original_error
-from beam_vllm._types import BeamVLLMError, Failure, Json
+from beam_vllm._types import BeamVLLMError, Failure, Json, dropped_interrupts_resent
 
 
+@dropped_interrupts_resent()
 def run(rows: Any, handler: Any, **keywords: Any) -> Any:
     """Asks a model about each row, and returns the rows with their answers, in input order.
 

@@ -15,6 +15,7 @@ from beam_vllm._types.errors import (
 )
 from beam_vllm._types.failure import CUT_OFF, Failure, FailureKind, RowFault, is_too_long, spelled
 from beam_vllm._types.fields import FIELDS, NO_THINKING, PROMPT_FIELD, Json, Route
+from beam_vllm._types.interrupts import dropped_interrupts_resent
 from beam_vllm._types.message import (
     Message,
     Setting,
@@ -50,6 +51,7 @@ __all__ = [
     "brief",
     "describe",
     "did_you_mean",
+    "dropped_interrupts_resent",
     "errors_spelled",
     "is_too_long",
     "must_be",
