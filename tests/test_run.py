@@ -133,7 +133,15 @@ class InterruptedInAFinalizer(FakeEngine):
         return super().launch(settings)
 
 
-def test_an_interrupt_in_a_finalizer_stops_run_and_the_command(tmp_path, capsys):
+@pytest.fixture
+def interruptible():
+    """A job in a shell's background starts with SIGINT ignored."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
+def test_an_interrupt_in_a_finalizer_stops_run_and_the_command(interruptible, tmp_path, capsys):
     with pytest.raises(KeyboardInterrupt):
         beam_vllm.run(["a"], beam_vllm.VLLMChatModelHandler("m", engine=InterruptedInAFinalizer()))
     (tmp_path / "in.txt").write_text("a")
