@@ -18,8 +18,8 @@ from benchmarks.loads import MODEL, Load
 _WORDINGS = ["{question}", "Be brief. {question}", "{question} Be exact.", "Please: {question}"]
 
 
-def _tries(load: Load) -> list[float]:
-    """The seconds of each try, and last those of the engine alone."""
+def _tries(load: Load) -> tuple[list[float], float]:
+    """The seconds of each try, and those of the engine alone."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         os.environ["BEAM_VLLM_HOME"] = folder  # So that the first try finds no server.
         source = Path(folder, "in.jsonl")
@@ -32,14 +32,13 @@ def _tries(load: Load) -> list[float]:
                 argv = command.argv(load, *flags, "--keep_warm=1m", f"--prompt={wording}")
                 subprocess.run(argv, check=True, stdout=subprocess.DEVNULL)
                 seconds.append(time.perf_counter() - began)
-            seconds.append(_engine_seconds(folder, load))
+            return seconds, _engine_seconds(folder, load)
         finally:
             subprocess.run([sys.executable, "-m", "beam_vllm", "stop"], check=True)
-    return seconds
 
 
 def _engine_seconds(home: str, load: Load) -> float:
-    """The same five requests, sent straight to the warm server."""
+    """The five rows in yet another wording, sent straight to the warm server."""
     (socket,) = Path(home).glob("*/http.sock")
     transport = httpx2.HTTPTransport(uds=str(socket))
     with httpx2.Client(transport=transport, timeout=600, trust_env=False) as http:
@@ -63,7 +62,7 @@ def main() -> None:
     load = Load(args.model, False, rows=5, max_tokens=32)
     shares: dict[str, list[float]] = {"The second try": [], "All later tries": [], "The engine": []}
     for _ in range(args.rounds):
-        first, *later, engine = _tries(load)
+        (first, *later), engine = _tries(load)
         times = ", ".join(f"{seconds:.1f}" for seconds in later)
         print(f"First {first:.1f} s; then {times} s; the engine alone {engine:.1f} s", flush=True)
         for found, own in zip(shares.values(), (later[:1], later, [engine]), strict=True):

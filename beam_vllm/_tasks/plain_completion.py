@@ -35,14 +35,14 @@ class PlainCompletion:
 
 
 def _choice(choice: Any, is_chat: bool) -> SimpleNamespace | None:
-    message = None
+    message: SimpleNamespace | None
     match choice:
         case {"message": {"content": str(text)} as given} if is_chat:
             if given.get("tool_calls"):
                 return None
             message = SimpleNamespace(content=text, tool_calls=None, model_extra=given)
         case {"text": str(text)} if not is_chat:
-            pass
+            message = None
         case _:
             return None
     if choice.get("logprobs") is not None:
