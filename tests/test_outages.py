@@ -141,7 +141,15 @@ def test_later_deadly_rows_cost_two_starts_each(script):
     run = generate(rows, handler)
     assert run.kinds == {row: "engine_crash" for row in rows if "CRASH" in row}
     assert run.texts == {row: answer_to(row) for row in rows if "CRASH" not in row}
-    assert len(script.pids()) <= 1 + 4 + 2 * 4
+    assert len(script.pids()) <= 1 + 4 + 3 + 2 * 3
+
+
+def test_one_crash_does_not_condemn_a_row_though_a_deadly_row_crashed_alike(script):
+    rows = ["a", "CRASH", "CRASH ONCE", "b"]
+    handler = VLLMCompletionsModelHandler("m", engine=FakeEngine(script), max_in_flight=1)
+    run = generate(rows, handler)
+    assert run.kinds == {"CRASH": "engine_crash"}
+    assert run.texts == {row: answer_to(row) for row in rows if row != "CRASH"}
 
 
 def test_an_engine_that_has_worked_gets_more_tries(script, tmp_path):

@@ -4,7 +4,7 @@ import asyncio
 import collections
 from collections.abc import Callable, Iterable
 
-from beam_vllm._client.call import Call, HttpRequest, Options
+from beam_vllm._client.call import Call, HttpRequest, Options, Suspicion
 from beam_vllm._client.clock import Clock
 from beam_vllm._server import Server
 from beam_vllm._types import EngineError, RowFault
@@ -21,6 +21,7 @@ class Backlog:
         self._fresh: collections.deque[HttpRequest] = collections.deque()
         self._timers: dict[HttpRequest, asyncio.TimerHandle] = {}
         self._mergeable: dict[tuple[bytes, Options], HttpRequest] = {}
+        self._screening_seconds = 0.0  # While any are left, new requests are screened too.
 
     def add(self, call: Call) -> None:
         self.calls += 1
@@ -29,6 +30,9 @@ class Backlog:
             equal = self._mergeable.setdefault((call.payload, call.options), request)
             if equal is not request:
                 return equal.followers.append(call)
+        if self._screening_seconds > 0:
+            request.screen()
+            return self._suspects.append(request)
         (self._urgent if call.urgent else self._fresh).append(request)
 
     def peek(self) -> HttpRequest | None:
@@ -50,6 +54,21 @@ class Backlog:
     def take_suspects(self) -> list[HttpRequest]:
         suspects, self._suspects = list(self._suspects), collections.deque()
         return suspects
+
+    def screen_all(self, seconds: float) -> None:
+        """Those that wait, and those that come until screening has taken this long."""
+        self._screening_seconds = seconds
+        waiting = [*self._urgent, *self._fresh]
+        self._urgent.clear()
+        self._fresh.clear()
+        for request in waiting:
+            request.screen()
+        self.put_back(waiting)
+
+    def note_screened(self, request: HttpRequest) -> None:
+        self._screening_seconds -= self._clock.now() - request.sent_at
+        request.suspicion = Suspicion(screened=True)
+        self.put_back([request])
 
     def retry_later(self, request: HttpRequest, seconds: float) -> None:
         def retry() -> None:

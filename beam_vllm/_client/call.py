@@ -84,3 +84,9 @@ class HttpRequest:
     @property
     def is_screening(self) -> bool:
         return self.suspicion is not None and self.suspicion.screening
+
+    def screen(self) -> None:
+        """Has it next sent alone for one token, unless it has passed that already."""
+        suspicion = self.suspicion = self.suspicion or Suspicion()
+        if not suspicion.screened:
+            suspicion.screening, suspicion.group_size = True, 1

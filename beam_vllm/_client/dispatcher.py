@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from beam_vllm._client.backlog import Backlog
 from beam_vllm._client.blame import Blame
-from beam_vllm._client.call import Call, HttpRequest, Suspicion
+from beam_vllm._client.call import Call, HttpRequest
 from beam_vllm._client.clock import TICK_SECONDS, Clock
 from beam_vllm._client.connection import Connection
 from beam_vllm._client.isolation import Crash, CrashIsolation
@@ -229,8 +229,7 @@ class Dispatcher:
             self._watchdog.note_answer(request)
             self._note_answer(request.serial)
         if request.is_screening and (not isinstance(outcome, Fault) or outcome.is_refusal):
-            request.suspicion = Suspicion(screened=True)
-            shared.backlog.put_back([request])
+            shared.backlog.note_screened(request)
         elif isinstance(outcome, Fault):
             self._note_fault(request, outcome)
         else:

@@ -6,7 +6,8 @@ the engine twice alone, and between the two the engine has passed a control: it 
 probes than it did with that row.
 
 Once one row has been blamed, later ones cost fewer restarts. Suspects are screened: each is sent
-alone for one token, which is quick. One that kills the engine in a known way is blamed at once.
+alone for one token, which is quick, and a crash of a known kind needs no control. When screening
+has found a row, more are likely, so for a while every row is screened before it can kill a group.
 """
 
 import collections
@@ -20,6 +21,7 @@ from beam_vllm._types import EngineError, RowFault, server_flag, setting
 _FIRST_CUT, _LATER_CUT = 8, 16
 _MOST_CULPRITS_WITHOUT_AN_ANSWER = 3
 _LONGEST_CONTROL_SECONDS = 60
+_SCREENING_SECONDS = 60  # About what the restart costs that it may save.
 _CONTROLS_IF_NEW, _CONTROLS_IF_IT_HAS_WORKED = 2, 5
 
 
@@ -88,8 +90,9 @@ class CrashIsolation:
         assert request.suspicion
         request.suspicion.crashes_alone += 1
         # Once could be bad luck, and a wrong verdict loses a row.
-        if request.suspicion.crashes_alone < 2 and report.cause not in self._known_causes:
-            self.control_seconds = min(1.5 * crash.lifetime + 0.25, _LONGEST_CONTROL_SECONDS)
+        if request.suspicion.crashes_alone < 2:
+            if report.cause not in self._known_causes:
+                self.control_seconds = min(1.5 * crash.lifetime + 0.25, _LONGEST_CONTROL_SECONDS)
             return self._backlog.put_back([request])
         kind = request.is_screening
         self._culprits[kind] += 1
@@ -103,6 +106,8 @@ class CrashIsolation:
         self._server.note_crashing(request.lead.payload)
         self._backlog.finish(request, fault)
         self._queue(self._backlog.take_suspects())
+        if request.is_screening:
+            self._backlog.screen_all(_SCREENING_SECONDS)
 
     def _after_failed_control(self, report: CrashReport) -> None:
         self._failed_controls += 1
@@ -117,8 +122,7 @@ class CrashIsolation:
 
     def _queue(self, suspects: list[HttpRequest]) -> None:
         for request in suspects if self._known_causes else ():
-            if request.suspicion and not request.suspicion.screened:
-                request.suspicion.screening, request.suspicion.group_size = True, 1
+            request.screen()
         self._backlog.put_back(suspects)
 
     def _engine_is_to_blame(self, report: CrashReport) -> EngineError:
