@@ -24,6 +24,8 @@ LAYERS = [
     ["_checkpoint"],
     ["programs"],
     ["_tables"],
+    ["_filesystems"],
+    ["_answering"],
     ["_transforms"],
     ["io"],
     ["_cli", "yaml", "_run", "ml", "examples"],
@@ -49,7 +51,7 @@ def test_imports_point_down_and_use_only_what_a_package_names():
     for path, own, name in imports():
         top, *rest = name.split(".")
         assert top not in ("vllm", "torch", "transformers"), path
-        if top == "apache_beam":
+        if top == "apache_beam" and own != "_filesystems":
             assert LAYER_OF[own] >= LAYER_OF["_transforms"], f"{path} imports {name}"
         if top != "beam_vllm" or rest[0] == own or own in ("examples", "__main__"):
             continue
@@ -92,8 +94,8 @@ def test_a_try_imports_nothing_slow_that_it_has_no_use_for(tmp_path):
     argv = [sys.executable, "-c", code, *flags.split()]
     row, loaded = subprocess.check_output(argv, cwd=tmp_path, text=True).splitlines()
     assert '"answer":"Hi"' in row
-    slow = {"aiohttp", "jsonschema", "openai", "pandas", "pydantic", "pymongo", "torch"}
-    assert not {*slow, "apache_beam.yaml"}.intersection(loaded.split())
+    slow = {"aiohttp", "apache_beam", "jsonschema", "openai", "pandas", "pydantic", "torch"}
+    assert not slow.intersection(loaded.split())
 
 
 @pytest.mark.parametrize(

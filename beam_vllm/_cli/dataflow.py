@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 from apache_beam.options.pipeline_options import DebugOptions, PipelineOptions
 
 from beam_vllm import engines
+from beam_vllm._filesystems import is_local
 from beam_vllm._types import ConfigError
 from beam_vllm.engines import Engine
-from beam_vllm.io import is_local
 
 _LOG = logging.getLogger("beam_vllm")
 

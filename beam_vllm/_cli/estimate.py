@@ -1,5 +1,6 @@
 """What the whole job would take, from a sample of its rows."""
 
+import dataclasses
 import math
 import random
 import statistics
@@ -10,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from beam_vllm._answering import Step, answer_in_process
 from beam_vllm._cli.console import STATUS, say
 from beam_vllm._cli.progress import showing_progress
 from beam_vllm._cli.scan import Input, Scan
 from beam_vllm._tables import Row
 from beam_vllm._tasks import LoadedModel, Outcome
-from beam_vllm._transforms import Generate, answer_in_process
 from beam_vllm._types import CUT_OFF, Failure, Json, is_too_long
 from beam_vllm.io import to_entry
 
@@ -41,7 +42,7 @@ class _Answer(NamedTuple):
 
 
 def estimate(
-    source: Input, found: Scan, ask: Generate, count: int, price_per_hour: float | None
+    source: Input, found: Scan, step: Step, count: int, price_per_hour: float | None
 ) -> bool:
     sizes = np.asarray(found.profile.sizes)
     chosen = _choose(sizes, count)
@@ -54,7 +55,6 @@ def estimate(
     rows = [row for row, _ in sample.values()]
     random.shuffle(rows)
     answers: list[_Answer] = []
-    is_grouped, ask.group_by_prefix = ask.group_by_prefix, False
 
     def note(output: Any, outcome: Outcome) -> None:
         entry = to_entry(output, keep_reply=False)[0]
@@ -66,19 +66,19 @@ def estimate(
         size, problem = sample[entry.position][1], _problem(output, entry.added)
         answers.append(_Answer(size, prompt, completion, problem, seconds))
 
-    with showing_progress(ask, len(rows)):
-        answer_in_process(rows, ask, observe=note)
-    window = LoadedModel(ask.step.model).idle_client().window.full_size
+    with showing_progress(dataclasses.replace(step, group_by_prefix=False), len(rows)) as shown:
+        answer_in_process(rows, shown, note)
+    window = LoadedModel(step.model).idle_client().window.full_size
     lines = _lines(answers, sizes[sizes >= 0], len(sizes), window, price_per_hour)
     with STATUS.hidden():
         print("\n".join(lines), flush=True)
-    if is_grouped:
+    if step.group_by_prefix:
         say(
             "The real run groups its rows by prefix, which a sample cannot show. It should be "
             "quicker."
         )
-    if ask.step.checkpoint_dir:
-        say(f"The sample's answers are saved in {ask.step.checkpoint_dir}, for the real run.")
+    if step.checkpoint_dir:
+        say(f"The sample's answers are saved in {step.checkpoint_dir}, for the real run.")
     return True
 
 

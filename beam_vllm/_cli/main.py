@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from beam_vllm._cli import flags
 from beam_vllm._cli.console import STATUS, logging_to_console, say
+from beam_vllm._cli.imports import quick_imports
 from beam_vllm._types import (
     BeamVLLMError,
     ConfigError,
@@ -22,8 +23,6 @@ from beam_vllm._types import (
 ALL_ANSWERED, OTHER_ERROR, USAGE_ERROR, SOME_FAILED = 0, 1, 2, 3
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# Beam imports these where it finds them, which is slow, for features that we do not use.
-_UNUSED_BY_US = ("torch", "pandas", "bson")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,14 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         args, beam_words = flags.parse(words[1:])
         verbose = args.verbose
         with logging_to_console(verbose=verbose), _interruptible(), STATUS.running():
-            # Imported late, so that help and mistyped values need not wait for Beam.
-            with _without_modules(_UNUSED_BY_US), _without_collecting():
+            with quick_imports():  # Late, so that help and mistyped values need not wait.
                 from beam_vllm._cli.run import run
-                from beam_vllm._transforms import original_error
-            try:
-                return ALL_ANSWERED if run(args, beam_words) else SOME_FAILED
-            except Exception as error:
-                raise original_error(error) from error.__cause__
+            return ALL_ANSWERED if run(args, beam_words) else SOME_FAILED
     except KeyboardInterrupt:
         say("Interrupted.")
         return OTHER_ERROR
@@ -84,30 +78,6 @@ def _explain(error: Exception) -> int:
         message = f"{type(error).__name__}: {last_line} (--verbose shows more)"
     say("beam-vllm: error: " + message)
     return USAGE_ERROR if isinstance(error, ConfigError) else OTHER_ERROR
-
-
-@contextlib.contextmanager
-def _without_modules(names: Sequence[str]) -> Iterator[None]:
-    hidden = [name for name in names if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        for name in hidden:
-            del sys.modules[name]
-
-
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Imported modules are never garbage, and going through them takes seconds."""
-    is_first_import = "apache_beam" not in sys.modules
-    gc.disable()
-    try:
-        yield
-    finally:
-        if is_first_import:
-            gc.freeze()
-        gc.enable()
 
 
 @contextlib.contextmanager

@@ -1,17 +1,22 @@
 """Builds and runs the pipeline: read, ask, write."""
 
 import argparse
+import collections
+import contextlib
 import dataclasses
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.metrics.metric import MetricsFilter
 from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.runners.runner import PipelineState
 
+from beam_vllm._answering import Step
 from beam_vllm._cli.scan import Input
 from beam_vllm._cli.spelling import as_flags
 from beam_vllm._cli.workspace import Workspace
-from beam_vllm._transforms import Generate, run_to_end
-from beam_vllm._types import ConfigError
+from beam_vllm._transforms import NAMESPACE, RunStep, original_error
+from beam_vllm._types import BeamVLLMError, ConfigError
 from beam_vllm.io import ReadRows, Stats, WriteRows, column_types_of
 
 
@@ -56,7 +61,7 @@ def writer(
 
 def run_pipeline(
     read: beam.PTransform,
-    ask: Generate,
+    step: Step,
     write: WriteRows,
     workspace: Workspace,
     options: PipelineOptions,
@@ -64,10 +69,34 @@ def run_pipeline(
     """Returns the job's counters, if its runner has them."""
     pipeline = beam.Pipeline(options=options)
     rows, not_to_ask = pipeline | "Read" >> read
-    answered, failures = rows | "Generate" >> ask
+    answered, failures = rows | "Generate" >> RunStep(step)
     _ = (
         (answered, failures, not_to_ask)
         | "Write" >> write
         | "Summary" >> beam.Map(workspace.save_summary)
     )
-    return run_to_end(pipeline)
+    try:
+        return _run_to_end(pipeline)
+    except Exception as error:
+        raise original_error(error) from error.__cause__
+
+
+def _run_to_end(pipeline: beam.Pipeline) -> dict[str, int] | None:
+    """Returns this library's counters, if the runner has metrics."""
+    job = pipeline.run()
+    try:
+        state = job.wait_until_finish()
+    except KeyboardInterrupt:
+        with contextlib.suppress(NotImplementedError):
+            job.cancel()
+        raise
+    if state not in (PipelineState.DONE, None):
+        raise BeamVLLMError(f"The job ended in the state {state}. See the runner's logs.")
+    try:
+        found = job.metrics().query(MetricsFilter().with_namespace(NAMESPACE))["counters"]
+    except NotImplementedError:
+        return None
+    counters: collections.Counter[str] = collections.Counter()
+    for counter in found:
+        counters[counter.key.metric.name] += counter.result
+    return counters

@@ -14,10 +14,10 @@ from typing import Any
 
 from tqdm import tqdm
 
+from beam_vllm._answering import Step
 from beam_vllm._cli.console import STATUS, say
 from beam_vllm._server import starting_activity
 from beam_vllm._tasks import Outcome
-from beam_vllm._transforms import Generate
 from beam_vllm._types import RowFault
 
 # Rows done, rows failed, rows that the engine answered in this run, and their tokens.
@@ -27,14 +27,16 @@ _RATE_SECONDS = 60.0
 
 
 @contextlib.contextmanager
-def showing_progress(ask: Generate, total: int | None) -> Iterator[None]:
+def showing_progress(step: Step, total: int | None) -> Iterator[Step]:
+    """Gives the step that reports its rows."""
     if not total:
-        yield
+        yield step
         return
-    with tempfile.TemporaryDirectory(prefix="beam-vllm-progress-") as folder:
-        ask.step = dataclasses.replace(ask.step, observe=_CountRows(folder))
-        with STATUS.showing(_Progress(folder, total).describe):
-            yield
+    with (
+        tempfile.TemporaryDirectory(prefix="beam-vllm-progress-") as folder,
+        STATUS.showing(_Progress(folder, total).describe),
+    ):
+        yield dataclasses.replace(step, observe=_CountRows(folder))
 
 
 class _CountRows:

@@ -5,49 +5,35 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from apache_beam.io.filesystems import FileSystems
-from apache_beam.options.pipeline_options import PipelineOptions
-
-from beam_vllm._cli import dataflow, flink_spark, pipeline, transform
+from beam_vllm._answering import choose_grouping
 from beam_vllm._cli.batch import BatchRequestBuilder, is_batch
-from beam_vllm._cli.beam_options import LOCAL_RUNNER, beam_options, runner_name
 from beam_vllm._cli.console import say
 from beam_vllm._cli.estimate import estimate
+from beam_vllm._cli.imports import quick_imports
 from beam_vllm._cli.preview import preview
-from beam_vllm._cli.progress import showing_progress
-from beam_vllm._cli.report import report
-from beam_vllm._cli.retry import ReadForRetry, plan_retry
-from beam_vllm._cli.scan import Input, Scan, check_columns, scan
+from beam_vllm._cli.scan import Checked, Input, check_columns, scan
 from beam_vllm._cli.screen import answer_on_screen
+from beam_vllm._cli.step import build_step, read_flag_files, request_builder
 from beam_vllm._cli.workspace import Workspace
 from beam_vllm._client import shut_down
-from beam_vllm._tables import RequestBuilder
-from beam_vllm._transforms import Generate, check_ratio, choose_grouping
+from beam_vllm._filesystems import use_default_options
 from beam_vllm._types import ConfigError
 from beam_vllm.engines import engine_by_name
 from beam_vllm.io import Destination, ReadSettings, find_files
 
-# The same command can cure these, so the checkpoint is kept for it.
-_PASSING_FAILURES = {"timeout", "engine_crash", "server_error"}
-
-
-@dataclasses.dataclass
-class _Checked:
-    source: Input
-    scan: Scan
-    builder: RequestBuilder | BatchRequestBuilder
+if TYPE_CHECKING:
+    from beam_vllm._cli.job import Job
 
 
 def run(args: argparse.Namespace, beam_words: Sequence[str]) -> bool:
     """Returns whether every row was answered."""
     started = time.monotonic()
-    options = beam_options(beam_words)
-    is_local = runner_name(options) == LOCAL_RUNNER
-    FileSystems.set_options(options)
+    job = _job(args, beam_words)
+    is_local = not job or job.is_local
     _check_flags(args, is_local)
-    transform.read_flag_files(args)
+    read_flag_files(args)
     workspace = None
     if args.output:
         workspace = Workspace(
@@ -59,27 +45,36 @@ def run(args: argparse.Namespace, beam_words: Sequence[str]) -> bool:
         return True
 
     engine = engine_by_name(args.engine, dict(args.engine_arg))
-    if runner_name(options).endswith("DataflowRunner"):
-        dataflow.prepare(args, engine, options)
-    flink_spark.prepare(runner_name(options), engine, options)
+    if job:
+        job.prepare_runner(engine)
     if args.chat_template and is_local:  # On a cluster, it may be a path in the image.
         args.chat_template = find_files([args.chat_template])[0]
     checked = _check_input(args, workspace, glance=not is_local and not args.retry_failed)
-    ask = transform.build_transform(
+    step = build_step(
         args, checked.builder, engine, workspace.checkpoint if workspace else args.checkpoint_dir
     )
-    ask.group_by_prefix = args.group_by_prefix
-    if is_local and not (args.group_by_prefix or args.no_group_by_prefix):
-        ask.group_by_prefix = choose_grouping(ask, checked.scan.profile)
+    may_choose = is_local and not args.no_group_by_prefix
+    if args.group_by_prefix or (may_choose and choose_grouping(step, checked.scan.profile)):
+        step = dataclasses.replace(step, group_by_prefix=True)
     with (
         workspace.claimed() if workspace else contextlib.nullcontext(),
         _engine_stopped_after(workspace),
     ):
         if args.estimate:
-            return estimate(checked.source, checked.scan, ask, args.estimate, args.price_per_hour)
-        if workspace is None:
-            return answer_on_screen(checked.source, ask, started)
-        return _write_output(args, checked, ask, workspace, options, started)
+            return estimate(checked.source, checked.scan, step, args.estimate, args.price_per_hour)
+        if job and workspace:
+            return job.write_output(checked, step, workspace, started)
+        return answer_on_screen(checked.source, step, started)
+
+
+def _job(args: argparse.Namespace, beam_words: Sequence[str]) -> "Job | None":
+    """A try, an estimate and a preview need no pipeline, and so need not wait for Beam's import."""
+    if not beam_words and (args.estimate or args.preview or not args.output):
+        use_default_options()
+        return None
+    with quick_imports():
+        from beam_vllm._cli.job import Job
+    return Job(args, beam_words)
 
 
 def _check_flags(args: argparse.Namespace, is_local: bool) -> None:
@@ -103,10 +98,8 @@ def _check_flags(args: argparse.Namespace, is_local: bool) -> None:
         raise ConfigError("--flatten needs --schema, and an output that has columns.")
 
 
-def _check_input(
-    args: argparse.Namespace, workspace: Workspace | None, *, glance: bool
-) -> _Checked:
-    builder = transform.request_builder(args)
+def _check_input(args: argparse.Namespace, workspace: Workspace | None, *, glance: bool) -> Checked:
+    builder = request_builder(args)
     given: dict[str, Any] = {
         field.name: getattr(args, field.name, None) for field in dataclasses.fields(ReadSettings)
     }
@@ -115,9 +108,9 @@ def _check_input(
     source = Input(files, settings, args.limit)
     found = scan(source, builder, glance=glance)
     if args.prompt is None and is_batch(found.first_row):
-        return _Checked(source, found, BatchRequestBuilder(args, found.first_row))
+        return Checked(source, found, BatchRequestBuilder(args, found.first_row))
     check_columns(found, builder)
-    return _Checked(source, found, builder)
+    return Checked(source, found, builder)
 
 
 @contextlib.contextmanager
@@ -131,58 +124,3 @@ def _engine_stopped_after(workspace: Workspace | None) -> Iterator[None]:
         if workspace and workspace.has_saved_answers():
             say(f"The answers so far are in {workspace.checkpoint}. The same command resumes.")
         raise
-
-
-def _write_output(
-    args: argparse.Namespace,
-    checked: _Checked,
-    ask: Generate,
-    workspace: Workspace,
-    options: PipelineOptions,
-    started: float,
-) -> bool:
-    source, found = checked.source, checked.scan
-    output_format = workspace.destination.format
-    if isinstance(checked.builder, BatchRequestBuilder) and output_format == "jsonl":
-        output_format = "batch"
-    read, to_ask = pipeline.reader(source), found.total and found.total - found.unreadable
-    if args.retry_failed:
-        retry = plan_retry(
-            source, found, dataclasses.replace(workspace.destination, format=output_format)
-        )
-        if not (to_ask := retry.count):
-            say(f"No row of {args.output} can be asked again, so it is left as it is.")
-            return not found.unreadable
-        read = ReadForRetry(retry)
-    write = pipeline.writer(args, source, output_format, found.total)
-    had_answers = workspace.has_saved_answers()
-    with showing_progress(ask, to_ask if runner_name(options) == LOCAL_RUNNER else None):
-        counters = pipeline.run_pipeline(read, ask, write, workspace, options)
-
-    summary = workspace.take_summary()
-    report(summary, (counters or {}).get("resumed_rows", 0), time.monotonic() - started)
-    if args.schema and not args.flatten and output_format in ("csv", "tsv", "parquet"):
-        say("Each answer is JSON text in one cell. --flatten gives each of its fields a column.")
-    if args.max_failure_ratio is not None:
-        failed = sum(summary["failed"].values())
-        check_ratio((summary["answered"] + failed, failed, ""), args.max_failure_ratio)
-    if _PASSING_FAILURES & summary["failed"].keys():
-        say(f"{workspace.checkpoint} is kept: the same command asks only for the failed rows.")
-    elif reason := had_answers and _why_to_keep(counters):
-        say(f"{workspace.checkpoint} is kept: {reason}")
-    else:
-        workspace.remove_checkpoint()
-    return not summary["failed"]
-
-
-def _why_to_keep(counters: dict[str, int] | None) -> str | None:
-    """Only a run that has delivered a saved answer may delete it."""
-    if not counters:
-        return "this runner does not say whether all its answers were used."
-    saved, used = counters.get("saved_answers", 0), counters.get("used_saved_answers", 0)
-    if used >= saved:
-        return None
-    return (
-        f"this run used {used:,} of its {saved:,} earlier answers. The others are for "
-        f"other rows or settings."
-    )

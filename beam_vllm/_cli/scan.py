@@ -5,7 +5,7 @@ import itertools
 import logging
 from collections.abc import Collection, Iterator, Sequence
 
-from beam_vllm._cli.batch import RepeatedIds, is_batch
+from beam_vllm._cli.batch import BatchRequestBuilder, RepeatedIds, is_batch
 from beam_vllm._cli.console import STATUS
 from beam_vllm._tables import PromptProfile, RequestBuilder, Row, fold
 from beam_vllm._types import ConfigError, Failure
@@ -43,6 +43,13 @@ class Scan:
     total: int | None  # None after a mere glance.
     unreadable: int
     profile: PromptProfile
+
+
+@dataclasses.dataclass
+class Checked:
+    source: Input
+    scan: Scan
+    builder: RequestBuilder | BatchRequestBuilder
 
 
 def scan(source: Input, builder: RequestBuilder, *, glance: bool) -> Scan:

@@ -5,14 +5,16 @@ import shutil
 import sys
 import textwrap
 import time
+from typing import Any
 
+from beam_vllm._answering import Step, answer_in_process
 from beam_vllm._cli.console import STATUS, printable
 from beam_vllm._cli.progress import showing_progress
 from beam_vllm._cli.report import report
 from beam_vllm._cli.scan import Input
 from beam_vllm._cli.spelling import as_flags
 from beam_vllm._tables import Row, free_names, to_json, to_text
-from beam_vllm._transforms import Generate, answer_in_process
+from beam_vllm._tasks import Outcome
 from beam_vllm._types import Failure, spelled
 from beam_vllm.io import Entry, Stats, to_entry
 
@@ -28,13 +30,20 @@ _LINES_OF_A_CELL, _LINES_OF_AN_ANSWER = 3, 20
 _NARROWEST_COLUMN = 10
 
 
-def answer_on_screen(source: Input, ask: Generate, started: float) -> bool:
+def answer_on_screen(source: Input, step: Step, started: float) -> bool:
     """Returns whether every row was answered."""
     items = list(source.items())
     rows = [item for item in items if isinstance(item, Row)]
     outputs = [spelled(item, as_flags) for item in items if isinstance(item, Failure)]
-    with showing_progress(ask, len(rows)):
-        counters = answer_in_process(rows, ask, lambda output, _: outputs.append(output))
+    resumed = 0
+
+    def note(output: Any, outcome: Outcome) -> None:
+        nonlocal resumed
+        outputs.append(output)
+        resumed += outcome.resumed
+
+    with showing_progress(step, len(rows)) as shown:
+        answer_in_process(rows, shown, note)
     stats, entries = Stats(), []
     for entry, types in (to_entry(output, keep_reply=False) for output in outputs):
         stats.count(entry, types)
@@ -49,11 +58,7 @@ def answer_on_screen(source: Input, ask: Generate, started: float) -> bool:
             for entry in entries:
                 print(to_json(entry.whole(names)).decode())
         sys.stdout.flush()
-    report(
-        stats.summary() | stats.spread(),
-        counters.get("resumed_rows", 0),
-        time.monotonic() - started,
-    )
+    report(stats.summary() | stats.spread(), resumed, time.monotonic() - started)
     return not stats.failures
 
 

@@ -7,19 +7,14 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from apache_beam.io.filesystems import FileSystems
-
+from beam_vllm._filesystems import FILES, create_plain, exists, is_local, list_parts, open_plain
 from beam_vllm._tables import Row
-from beam_vllm._transforms import list_parts
 from beam_vllm._types import BeamVLLMError, ConfigError
 from beam_vllm.io import (
     Destination,
     ReadSettings,
     beside,
-    create_plain,
     find_files,
-    is_local,
-    open_plain,
     read_file,
     remove_file,
     remove_folder,
@@ -57,7 +52,7 @@ class Workspace:
             raise ConfigError(f"Cannot write --output {path}: the file is read-only.")
         _probe(self._summary_path, f"--output {path}")
         if not self._is_checkpoint_ours:
-            probe = FileSystems.join(self.checkpoint, ".probe")
+            probe = FILES.join(self.checkpoint, ".probe")
             _probe(probe, f"--checkpoint_dir {self.checkpoint}")
         with self._locked() if is_local(path) else contextlib.nullcontext():
             yield
@@ -94,7 +89,7 @@ class Workspace:
             file.write(json.dumps(summary).encode())
 
     def take_summary(self) -> dict[str, Any]:
-        if not FileSystems.exists(self._summary_path):
+        if not exists(self._summary_path):
             raise BeamVLLMError(
                 "The job ended, but its output cannot be seen from here. On a cluster, put --input "
                 "and --output on a filesystem that this machine and the workers share."
@@ -117,9 +112,7 @@ def _holds_answers(path: str) -> bool:
     """Whether a file is an earlier output, and not data that happens to have the output's name."""
     try:
         first = (
-            next(read_file(path, ReadSettings(encoding="utf-8")), None)
-            if FileSystems.exists(path)
-            else None
+            next(read_file(path, ReadSettings(encoding="utf-8")), None) if exists(path) else None
         )
     except (ConfigError, ValueError):
         return False

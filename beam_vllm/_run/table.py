@@ -1,16 +1,19 @@
 """Runs `AddAnswers` here, over rows that are in memory."""
 
 import threading
+from dataclasses import replace
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from beam_vllm._answering import answer_in_process, choose_grouping
+from beam_vllm._filesystems import use_default_options
 from beam_vllm._run import frames
 from beam_vllm._server import starting_activity
 from beam_vllm._tables import PromptProfile, Row, cells_of, free_names
 from beam_vllm._tasks import Outcome
-from beam_vllm._transforms import AddAnswers, answer_in_process, choose_grouping, original_error
-from beam_vllm._types import BeamVLLMError, Failure, Json, dropped_interrupts_resent
+from beam_vllm._transforms import AddAnswers
+from beam_vllm._types import Failure, Json, dropped_interrupts_resent
 
 
 @dropped_interrupts_resent()
@@ -28,6 +31,7 @@ def run(rows: Any, handler: Any, **keywords: Any) -> Any:
             would save the engine work.
     """
     ask = AddAnswers(handler, **keywords)
+    use_default_options()
     table = [
         Row(cells_of(row), position=(0, place)) for place, row in enumerate(frames.rows_of(rows))
     ]
@@ -55,7 +59,7 @@ def _check(ask: AddAnswers, table: list[Row], columns: list[str], *, may_group: 
             profile.add(row)
     ask.builder.check(list(known), "the input")
     if may_group:
-        ask.group_by_prefix = choose_grouping(ask, profile)
+        ask.step = replace(ask.step, group_by_prefix=choose_grouping(ask.step, profile))
 
 
 def _answer(ask: AddAnswers, table: list[Row], added: list[Json]) -> None:
@@ -77,9 +81,7 @@ def _answer(ask: AddAnswers, table: list[Row], added: list[Json]) -> None:
     with tqdm(total=len(table), unit="row") as bar:
         threading.Thread(target=show_activity, daemon=True).start()
         try:
-            answer_in_process(table, ask, note)
-        except BeamVLLMError as error:
-            raise original_error(error) from None
+            answer_in_process(table, ask.step, note)
         finally:
             done.set()
             bar.set_postfix_str("")

@@ -103,6 +103,7 @@ class AnswerColumns:
 
     def __init__(self, task: str, schema: Json | None, flatten: bool, step_types: Json) -> None:
         self.task, self.types = task, _TYPES_OF_TASK[task] | step_types
+        self.schema, self.flatten = schema, flatten
         self.answer_type = None if schema is None else arrow_type(schema)
         self.taken: Sequence[str] = ()  # Columns of other rows, which ours give way to as well.
         self._paths: dict[str, Sequence[str]] = {}

@@ -8,9 +8,7 @@ from beam_vllm._transforms.beam_compat import (
     original_error,
 )
 from beam_vllm._transforms.beam_rows import schema_fields
-from beam_vllm._transforms.failure_limits import check_ratio
-from beam_vllm._transforms.files import list_parts
-from beam_vllm._transforms.generate import Generate
+from beam_vllm._transforms.generate import Generate, RunStep
 from beam_vllm._transforms.handlers import (
     VLLMChatModelHandler,
     VLLMClassifyModelHandler,
@@ -19,27 +17,24 @@ from beam_vllm._transforms.handlers import (
     VLLMSelectModelHandler,
     handler_for,
 )
-from beam_vllm._transforms.in_process import answer_in_process, choose_grouping, run_to_end
+from beam_vllm._transforms.metrics import NAMESPACE
 from beam_vllm._transforms.post_processor import PostProcessor
 
 __all__ = [
+    "NAMESPACE",
     "REPEATABLE",
     "AddAnswers",
     "Generate",
     "PostProcessor",
+    "RunStep",
     "VLLMChatModelHandler",
     "VLLMClassifyModelHandler",
     "VLLMCompletionsModelHandler",
     "VLLMEmbeddingsModelHandler",
     "VLLMSelectModelHandler",
     "add_beam_flags",
-    "answer_in_process",
-    "check_ratio",
-    "choose_grouping",
     "handler_for",
     "is_local_runner",
-    "list_parts",
     "original_error",
-    "run_to_end",
     "schema_fields",
 ]

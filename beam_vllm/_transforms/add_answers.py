@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import apache_beam as beam
 
-from beam_vllm._tables import AnswerColumns, RequestBuilder, Steps, TableProgram
+from beam_vllm._answering import make_table_step
 from beam_vllm._transforms.beam_rows import BeamRows, schema_fields
-from beam_vllm._transforms.generate import Generate
+from beam_vllm._transforms.generate import RunStep, model_of
 from beam_vllm._transforms.handler_base import Handler
-from beam_vllm._types import ConfigError, Json, RowFault, is_too_long, must_be, set_to, setting
+from beam_vllm._types import (
+    as_python,
+)
 
 
 class AddAnswersOutput(NamedTuple):
@@ -19,7 +21,7 @@ class AddAnswersOutput(NamedTuple):
     failures: beam.PCollection
 
 
-class AddAnswers(Generate):
+class AddAnswers(RunStep):
     """Asks a model about each row, and gives the row with the answer's columns.
 
     Rows are dicts or Beam rows, and Beam rows keep a schema. The output unpacks to
@@ -44,6 +46,8 @@ class AddAnswers(Generate):
             `Generate`.
     """
 
+    spelling = staticmethod(as_python)  # How messages name settings. A front end overrides it.
+
     def __init__(
         self,
         handler: Handler,
@@ -66,69 +70,33 @@ class AddAnswers(Generate):
         max_failure_ratio: float | None = None,
         gather_seconds: float | None = None,
     ) -> None:
-        settings = _with_constraint(inference_args, schema=schema, regex=regex, choices=choices)
-        super().__init__(
-            handler,
-            inference_args=settings,
+        step, self.builder, self.columns = make_table_step(
+            model_of(handler),
+            prompt=prompt,
+            system=system,
+            image=image,
+            schema=schema,
+            regex=regex,
+            choices=choices,
+            flatten=flatten,
+            reask=reask,
+            vote=vote,
+            too_long=too_long,
+            combine_prompt=combine_prompt,
+            space_before_choice=space_before_choice,
+            inference_args=inference_args,
             checkpoint_dir=checkpoint_dir,
             group_by_prefix=group_by_prefix,
             max_failure_ratio=max_failure_ratio,
             gather_seconds=gather_seconds,
+            spelling=self.spelling,
         )
-        task = self.step.model.task(settings)
-        images = [image] if isinstance(image, str) else image or ()
-        self.builder = self._make_builder(
-            task.name, prompt, system, images, settings.get("choices"), space_before_choice
-        )
-        steps = Steps(reask, vote, too_long, combine_prompt)
-        steps.check(task.name, settings)
-        self._schema, self._flatten = task.answer_schema(), flatten
-        self.columns = AnswerColumns(task.name, self._schema, flatten, steps.column_types)
-        self.step = replace(
-            self.step,
-            request_fn=self.builder,
-            program=TableProgram(self.builder, steps, task.name) if steps.are_needed else None,
-            finish=self.columns.add_to,
-            explain=_suggest_too_long,
-            notes=self.builder.template_texts,
-        )
-
-    def _make_builder(self, *settings: Any) -> RequestBuilder:
-        return RequestBuilder(*settings)
+        super().__init__(step)
 
     def expand(self, rows: beam.PCollection) -> Any:
         step, row_type = self.step, Any
         if (fields := schema_fields(rows)) is not None:
             self.builder.check([name for name, _ in fields])
-            beam_rows = BeamRows(fields, self.columns, self._schema, self._flatten)
+            beam_rows = BeamRows(fields, self.columns)
             step, row_type = replace(step, finish=beam_rows), beam_rows.row_type
         return AddAnswersOutput(*self._answer(rows, step, row_type))
-
-
-def _with_constraint(inference_args: Any, **constraints: Any) -> Json:
-    if not isinstance(inference_args, Mapping | None):
-        raise must_be("inference_args", "a dict", inference_args)
-    given = {name: value for name, value in constraints.items() if value is not None}
-    if len(given) > 1:
-        first, second, *_ = given
-        raise ConfigError(
-            setting(first) + " and " + setting(second) + " each decide the answer's form. Keep one."
-        )
-    for name in given.keys() & (inference_args or {}).keys():
-        raise ConfigError(
-            setting(name) + " is also in " + setting("inference_args") + ". Keep one."
-        )
-    return {**(inference_args or {}), **given}
-
-
-def _suggest_too_long(fault: RowFault) -> RowFault:
-    if not is_too_long(fault):
-        return fault
-    advice = (
-        " For such rows, set "
-        + set_to("too_long", "truncate")
-        + " or "
-        + set_to("too_long", "split")
-        + "."
-    )
-    return RowFault(fault.kind, fault.message + advice, fault.raw)

@@ -1,12 +1,9 @@
 """All that leans on Beam's internals. tests/test_beam_compat.py fails when one of them changes."""
 
 import argparse
-import contextlib
 import itertools
-import logging
 import math
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import apache_beam as beam
@@ -62,25 +59,6 @@ def add_beam_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_value_provider_argument = parser.add_argument  # type: ignore[attr-defined]
     for view in PipelineOptions.__subclasses__():
         view._add_argparse_args(parser)
-
-
-@contextlib.contextmanager
-def errors_raised_once() -> Iterator[None]:
-    """Beam logs a step's error before it raises it, and makes a RuntimeError of an interrupt."""
-
-    def has_no_traceback(record: logging.LogRecord) -> bool:
-        return not record.exc_info
-
-    logger = logging.getLogger("apache_beam.runners.common")
-    logger.addFilter(has_no_traceback)
-    try:
-        yield
-    except RuntimeError as error:
-        if str(error).startswith(KeyboardInterrupt.__name__ + _STEP_NOTE):
-            raise KeyboardInterrupt from None
-        raise
-    finally:
-        logger.removeFilter(has_no_traceback)
 
 
 def original_error(error: Exception) -> Exception:

@@ -28,13 +28,8 @@ def schema_fields(rows: beam.PCollection) -> list[tuple[str, Any]] | None:
 class BeamRows:
     """Call it with an element and its inference, for a row of `row_type`."""
 
-    def __init__(
-        self,
-        fields: list[tuple[str, Any]],
-        columns: AnswerColumns,
-        schema: Json | None,
-        flatten: bool,
-    ) -> None:
+    def __init__(self, fields: list[tuple[str, Any]], columns: AnswerColumns) -> None:
+        schema, flatten = columns.schema, columns.flatten
         self._given, self._columns = [name for name, _ in fields], columns
         self._types = dict(columns.types)
         self._answer_as_json = schema is not None and not flatten and not _has_one_type(schema)

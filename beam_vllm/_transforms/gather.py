@@ -5,7 +5,8 @@ from typing import Any
 
 import apache_beam as beam
 
-from beam_vllm._transforms.work_item import WorkItem, at_origin, freeze, thaw
+from beam_vllm._answering import WorkItem
+from beam_vllm._transforms.shuffling import at_origin, freeze, thaw
 from beam_vllm._types import ConfigError, setting
 
 # Enough for a worker's threads to fill its engine. More would only wait in the engine's queue.

@@ -1,6 +1,5 @@
 """The transform for jobs that must not lose a row or pay twice."""
 
-import inspect
 import os
 import time
 import uuid
@@ -9,17 +8,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import apache_beam as beam
-from apache_beam.io.filesystems import FileSystems
 from apache_beam.typehints.decorators import IOTypeHints
 
-from beam_vllm._tasks import seconds
+from beam_vllm._answering import Step, make_step
+from beam_vllm._tasks import ModelSpec
 from beam_vllm._transforms.ask import Ask
 from beam_vllm._transforms.beam_compat import mend_dask_runner
-from beam_vllm._transforms.failure_limits import CheckFailureRatio
+from beam_vllm._transforms.failure_ratio import CheckFailureRatio
 from beam_vllm._transforms.handler_base import Handler
 from beam_vllm._transforms.regroup import regroup
-from beam_vllm._transforms.work_item import Step
-from beam_vllm._types import ConfigError, Failure, as_python, brief, must_be, set_to, setting
+from beam_vllm._types import ConfigError, Failure, brief, setting
 from beam_vllm.programs import Program
 
 
@@ -28,67 +26,12 @@ class GenerateOutput(NamedTuple):
     failures: beam.PCollection
 
 
-class Generate(beam.PTransform):
-    """Answers every element once, as a `PredictionResult` or a `Failure`.
+class RunStep(beam.PTransform):
+    """Runs a `Step` in a pipeline."""
 
-    The output unpacks to `results, failures`. Each keeps its element's timestamp, window and pane.
-
-    Args:
-        handler: One of this library's model handlers.
-        request_fn: Makes a prompt or a `Request` from an element. By default the element is one.
-        inference_args: Settings for every row, such as `{"max_tokens": 200}`.
-        checkpoint_dir: A folder on any Beam filesystem. Answers are saved there as they arrive,
-            and a rerun asks only for what is missing.
-        group_by_prefix: Send rows that share a long prefix together, for the prefix cache.
-        max_failure_ratio: Fail the job if more than this share of its rows fail. By default it
-            fails if a worker's first 100 rows all do.
-        program: An `async def program(element, ask)` that makes several calls for each element.
-            What it returns is the result's `inference`. With it, `request_fn` gives the request
-            that the element begins with, by which it is then grouped and found in a checkpoint.
-        gather_seconds: On a stream, let a row wait up to this long for others to share its bundle,
-            so that few threads can fill the engine. Bounded input has no need of it.
-    """
-
-    spelling = staticmethod(as_python)  # How messages name settings. A front end overrides it.
-
-    def __init__(
-        self,
-        handler: Handler,
-        *,
-        request_fn: Callable[[Any], Any] | None = None,
-        inference_args: Mapping[str, Any] | None = None,
-        checkpoint_dir: str | os.PathLike[str] | None = None,
-        group_by_prefix: bool = False,
-        max_failure_ratio: float | None = None,
-        program: Program | None = None,
-        gather_seconds: float | None = None,
-    ) -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__()
-        if not isinstance(handler, Handler):
-            raise ConfigError(
-                f"Generate takes a beam_vllm handler, not {brief(handler)}. It needs no wrapper "
-                "for keys or preprocessing: pass request_fn, and each result keeps its element."
-            )
-        if request_fn is not None and not callable(request_fn):
-            raise must_be("request_fn", "a function", request_fn)
-        if program is not None:
-            _check_program(program, needs_request=group_by_prefix and not request_fn)
-        ratio = max_failure_ratio
-        if ratio is not None and not (isinstance(ratio, int | float) and 0 <= ratio <= 1):
-            raise must_be("max_failure_ratio", "from 0 to 1", ratio)
-        folder = None if checkpoint_dir is None else _folder(checkpoint_dir)
-        handler.validate_inference_args(inference_args)
-        self.step = Step(
-            handler.model_spec,
-            request_fn,
-            inference_args,
-            program,
-            folder,
-            ratio,
-            spelling=self.spelling,
-        )
-        self.group_by_prefix = group_by_prefix
-        self._gather_seconds = seconds("gather_seconds", gather_seconds)
+        self.step = step
 
     def default_type_hints(self) -> IOTypeHints:
         # Beam would read them from `expand`, and warn about its two outputs.
@@ -111,7 +54,7 @@ class Generate(beam.PTransform):
                 "joined with saved answers. Leave it out; a streaming runner keeps its own place."
             )
         mend_dask_runner(elements.pipeline.runner, costly=Ask)
-        items = regroup(elements, step, self.group_by_prefix, self._gather_seconds)
+        items = regroup(elements, step)
         ask = beam.ParDo(Ask(step, prepared=items is not None)).with_output_types(Any)
         outputs = (items or elements) | "Ask" >> ask
         if step.max_failure_ratio is not None and step.is_bounded:
@@ -122,37 +65,67 @@ class Generate(beam.PTransform):
         )
 
 
+class Generate(RunStep):
+    """Answers every element once, as a `PredictionResult` or a `Failure`.
+
+    The output unpacks to `results, failures`. Each keeps its element's timestamp, window and pane.
+
+    Args:
+        handler: One of this library's model handlers.
+        request_fn: Makes a prompt or a `Request` from an element. By default the element is one.
+        inference_args: Settings for every row, such as `{"max_tokens": 200}`.
+        checkpoint_dir: A folder on any Beam filesystem. Answers are saved there as they arrive,
+            and a rerun asks only for what is missing.
+        group_by_prefix: Send rows that share a long prefix together, for the prefix cache.
+        max_failure_ratio: Fail the job if more than this share of its rows fail. By default it
+            fails if a worker's first 100 rows all do.
+        program: An `async def program(element, ask)` that makes several calls for each element.
+            What it returns is the result's `inference`. With it, `request_fn` gives the request
+            that the element begins with, by which it is then grouped and found in a checkpoint.
+        gather_seconds: On a stream, let a row wait up to this long for others to share its bundle,
+            so that few threads can fill the engine. Bounded input has no need of it.
+    """
+
+    def __init__(
+        self,
+        handler: Handler,
+        *,
+        request_fn: Callable[[Any], Any] | None = None,
+        inference_args: Mapping[str, Any] | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        group_by_prefix: bool = False,
+        max_failure_ratio: float | None = None,
+        program: Program | None = None,
+        gather_seconds: float | None = None,
+    ) -> None:
+        step = make_step(
+            model_of(handler),
+            request_fn=request_fn,
+            inference_args=inference_args,
+            checkpoint_dir=checkpoint_dir,
+            group_by_prefix=group_by_prefix,
+            max_failure_ratio=max_failure_ratio,
+            program=program,
+            gather_seconds=gather_seconds,
+        )
+        super().__init__(step)
+
+
+def model_of(handler: Any) -> ModelSpec:
+    if not isinstance(handler, Handler):
+        raise ConfigError(
+            f"Generate takes a beam_vllm handler, not {brief(handler)}. It needs no wrapper "
+            "for keys or preprocessing: pass request_fn, and each result keeps its element."
+        )
+    return handler.model_spec
+
+
 def _unless_failure(output: Any) -> Any:
     return None if isinstance(output, Failure) else (output,)
 
 
 def _if_failure(output: Any) -> Any:
     return (output,) if isinstance(output, Failure) else None
-
-
-def _check_program(program: Any, *, needs_request: bool) -> None:
-    if not any(map(inspect.iscoroutinefunction, (program, getattr(program, "__call__", None)))):  # noqa: B004
-        raise must_be("program", "an `async def` function of a row and `ask`", program)
-    if needs_request:
-        raise ConfigError(
-            setting("group_by_prefix")
-            + " needs to know how each row's prompt begins. Beside "
-            + setting("program")
-            + ", give a "
-            + setting("request_fn")
-            + " that makes the row's first request."
-        )
-
-
-def _folder(given: Any) -> str:
-    if not isinstance(given, str | os.PathLike) or not str(given).strip():
-        raise must_be("checkpoint_dir", "a folder's path", given)
-    folder = str(given)
-    if FileSystems.get_scheme(folder):
-        return folder
-    if os.path.isfile(folder):
-        raise ConfigError(set_to("checkpoint_dir", folder) + " is a file. Name a folder.")
-    return os.path.abspath(os.path.expanduser(folder))
 
 
 def _is_bounded(elements: beam.PCollection) -> bool:

@@ -2,28 +2,22 @@
 
 import contextlib
 import logging
-import math
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypedDict, Unpack
 
 from apache_beam.ml.inference.base import ModelHandler, PredictionResult
 
-from beam_vllm._client import Limits
+from beam_vllm._answering import make_model
 from beam_vllm._tasks import (
     LoadedModel,
-    ModelSpec,
     Outcome,
     Sender,
     Session,
     Task,
     open_client,
-    positive_int,
-    seconds,
 )
 from beam_vllm._transforms import batching
-from beam_vllm._transforms.files import FILES
 from beam_vllm._transforms.metrics import Counters
 from beam_vllm._types import (
     ConfigError,
@@ -31,9 +25,8 @@ from beam_vllm._types import (
     did_you_mean,
     must_be,
     row_error,
-    server_flag,
 )
-from beam_vllm.engines import VLLM, Engine, Settings, normalize_flags
+from beam_vllm.engines import Engine
 
 if TYPE_CHECKING:
     import openai
@@ -73,8 +66,7 @@ class HandlerKeywords(TypedDict, total=False):
 
 
 class Handler(ModelHandler):
-    _task_class: ClassVar[type[Task]]
-    _purpose: ClassVar[Literal["generate", "embed"]] = "generate"
+    _task: ClassVar[str]
     _batch_rows: ClassVar[int] = 16384
 
     def __init__(
@@ -83,7 +75,11 @@ class Handler(ModelHandler):
         vllm_server_kwargs: Mapping[str, Any] | None = None,
         **keywords: Unpack[HandlerKeywords],
     ) -> None:
-        given: dict[str, Any] = dict(keywords)
+        self._set_up(model_name, vllm_server_kwargs, keywords)
+
+    def _set_up(
+        self, model_name: str, server_flags: Any, given: Mapping[str, Any], **task_arguments: Any
+    ) -> None:
         for name in given.keys() - HandlerKeywords.__annotations__:
             nearest = did_you_mean(name, HandlerKeywords.__annotations__)
             raise TypeError(f"{type(self).__name__} has no argument {name!r}.{nearest}")
@@ -96,19 +92,12 @@ class Handler(ModelHandler):
             if given.get(name) is not None:
                 _LOG.warning("Ignoring %s. %s", name, advice)
         super().__init__(**batching.arguments(given, self._batch_rows))
-        engine = _engine(given.get("engine"))
         self._on_error = given.get("on_error", "raise")
         if self._on_error not in ("raise", "return"):
             raise must_be("on_error", '"raise" or "return"', self._on_error)
-        settings = self._read_settings(
-            engine, model_name, vllm_server_kwargs, given.get("adapters")
+        self.model_spec = make_model(
+            self._task, model_name, server_flags, {**given, **task_arguments}
         )
-        request_timeout = seconds("request_timeout", given.get("request_timeout"))
-        self.model_spec = ModelSpec(
-            self._task_class, engine, settings, _limits(given), request_timeout, FILES.read
-        )
-        engine.require(self._task_class.name)
-        engine.check_settings(settings)
         self._built_at = time.time()
 
     def __repr__(self) -> str:
@@ -162,27 +151,6 @@ class Handler(ModelHandler):
             )
         return PredictionResult(example, failure)
 
-    def _read_settings(self, engine: Engine, model: Any, flags: Any, adapters: Any) -> Settings:
-        if not isinstance(model, str) and hasattr(model, "__fspath__"):
-            model = str(model)
-        if not isinstance(model, str) or not model.strip() or model.startswith("-"):
-            raise must_be("model_name", "a model's name or path", model)
-        if not isinstance(adapters, Mapping | None):
-            raise must_be("adapters", "a dict of names and paths", adapters)
-        if adapters:
-            engine.require("adapters")
-        flags = normalize_flags(flags)
-        if flags.pop("host", None):  # Works with Beam's handler, so it cannot be refused.
-            _LOG.warning("Ignoring " + server_flag("host") + ": the server is always private.")
-        domains = flags.pop("allowed-media-domains", None) or ()
-        return Settings(
-            model,
-            flags,
-            self._purpose,
-            adapters={str(name): str(path) for name, path in (adapters or {}).items()},
-            media_domains=(domains,) if isinstance(domains, str) else tuple(domains),
-        )
-
 
 def _outcomes(batch: Sequence[Any], task: Task, session: Session) -> Iterator[Outcome]:
     for index, request in enumerate(batch):
@@ -192,32 +160,3 @@ def _outcomes(batch: Sequence[Any], task: Task, session: Session) -> Iterator[Ou
             yield Outcome(index, fault)
         yield from session.collect()
     yield from session.collect(drain=True)
-
-
-def _engine(engine: Any) -> Engine:
-    if not isinstance(engine, Engine | None):
-        raise must_be("engine", "an instance from beam_vllm.engines, such as VLLM()", engine)
-    return engine or VLLM()
-
-
-def _limits(given: Mapping[str, Any]) -> Limits:
-    def limit(name: str, default: float) -> float:
-        return seconds(name, given.get(name)) or default
-
-    most = given.get("max_in_flight")
-    return Limits(
-        max_in_flight=None if most is None else positive_int("max_in_flight", most),
-        startup_timeout=limit("startup_timeout", 1800),
-        stall_timeout=limit("stall_timeout", 300),
-        keep_warm=_duration("keep_warm", given.get("keep_warm")),
-    )
-
-
-def _duration(name: str, value: Any) -> float | None:
-    if isinstance(value, str):
-        if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h|)", value.strip())):
-            raise must_be(name, "a time such as 90s, 15m or 2h", value)
-        value = float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
-    if value == math.inf:
-        raise must_be(name, "a time that ends", value)
-    return seconds(name, value or None)

@@ -2,20 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, ClassVar, Literal, Unpack
+from typing import Any, Literal, Unpack
 
-from beam_vllm._tasks import (
-    ChatTask,
-    ClassifyTask,
-    CompletionsTask,
-    EmbeddingsTask,
-    SelectTask,
-    Task,
-)
-from beam_vllm._transforms.files import FILES
 from beam_vllm._transforms.handler_base import Handler, HandlerKeywords
-from beam_vllm._types import ConfigError, brief, did_you_mean, must_be, setting
+from beam_vllm._types import ConfigError, did_you_mean, setting
 
 
 class VLLMCompletionsModelHandler(Handler):
@@ -26,7 +16,7 @@ class VLLMCompletionsModelHandler(Handler):
         vllm_server_kwargs: The server's flags, such as `{"max-model-len": 8192}`.
     """
 
-    _task_class = CompletionsTask
+    _task = "completions"
 
 
 class VLLMChatModelHandler(Handler):
@@ -39,7 +29,7 @@ class VLLMChatModelHandler(Handler):
         system_prompt: Goes before each conversation that has no system message of its own.
     """
 
-    _task_class: ClassVar[type[Task]] = ChatTask
+    _task = "chat"
 
     def __init__(
         self,
@@ -50,20 +40,12 @@ class VLLMChatModelHandler(Handler):
         system_prompt: str | None = None,
         **keywords: Unpack[HandlerKeywords],
     ) -> None:
-        super().__init__(model_name, vllm_server_kwargs, **keywords)
-        if not isinstance(chat_template_path, str | os.PathLike | None):
-            raise ConfigError(
-                f"chat_template_path must be a path, not {brief(chat_template_path)}. "
-                "Pass the server's flags by name: vllm_server_kwargs={...}."
-            )
-        if not isinstance(system_prompt, str | None):
-            raise must_be("system_prompt", "text", system_prompt)
-        if chat_template_path is not None:
-            self.model_spec.engine.require("chat_template")
-        self.model_spec = replace(
-            self.model_spec,
-            template_path=None if chat_template_path is None else str(chat_template_path),
-            task_options={"system_prompt": system_prompt, "read_file": FILES.read},
+        self._set_up(
+            model_name,
+            vllm_server_kwargs,
+            keywords,
+            chat_template_path=chat_template_path,
+            system_prompt=system_prompt,
         )
 
 
@@ -75,7 +57,7 @@ class VLLMClassifyModelHandler(VLLMChatModelHandler):
     handler's arguments.
     """
 
-    _task_class = ClassifyTask
+    _task = "classify"
 
 
 class VLLMEmbeddingsModelHandler(Handler):
@@ -86,8 +68,7 @@ class VLLMEmbeddingsModelHandler(Handler):
         vllm_server_kwargs: The server's flags.
     """
 
-    _task_class = EmbeddingsTask
-    _purpose = "embed"
+    _task = "embed"
     _batch_rows = 4096  # A batch's vectors are all held at once.
 
 
@@ -103,7 +84,7 @@ class VLLMSelectModelHandler(Handler):
         score: The "sum" of a choice's token logprobs, or their "mean".
     """
 
-    _task_class = SelectTask
+    _task = "select"
 
     def __init__(
         self,
@@ -113,10 +94,7 @@ class VLLMSelectModelHandler(Handler):
         score: Literal["sum", "mean"] = "sum",
         **keywords: Unpack[HandlerKeywords],
     ) -> None:
-        super().__init__(model_name, vllm_server_kwargs, **keywords)
-        if score not in ("sum", "mean"):
-            raise must_be("score", '"sum" or "mean"', score)
-        self.model_spec = replace(self.model_spec, task_options={"score": score})
+        self._set_up(model_name, vllm_server_kwargs, keywords, score=score)
 
 
 _HANDLER_OF_TASK: dict[str, type[Handler]] = {

@@ -1,46 +1,27 @@
-"""Bringing rows that share a prefix together, so that the engine's prefix cache hits.
+"""Sorts a pipeline's rows by prefix.
 
-A row's key is a chain of hashes, one for each block of its prompt. Sorting by it puts rows side
-by side for as long as their prompts agree, wherever that ends. The sort is cut into ranges of
-equal size, chosen from a sample, so a hot prefix spreads over many ranges and workers.
+The sort is cut into ranges of equal size, chosen from a sample, so a hot prefix spreads over many
+ranges and workers.
 """
 
 import bisect
-import contextlib
 import heapq
 import math
-import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import apache_beam as beam
 
-from beam_vllm._checkpoint import temporary_file_errors
-from beam_vllm._tasks import encode
-from beam_vllm._transforms.work_item import WorkItem, at_origin
-from beam_vllm._types import pickling
+from beam_vllm._answering import Sorter, WorkItem
+from beam_vllm._transforms.shuffling import at_origin
 
-_FIRST_BLOCK_BYTES = 64
-_BLOCK_GROWTH = 32  # A block is this fraction of what precedes it, so keys stay short.
 _SAMPLE_SIZE = 10_000
 _RANGE_ROWS, _RANGE_BYTES = 1000, 16 << 20
 _SORT_ROWS, _SORT_BYTES = 20_000, 64 << 20
 
 _Keyed = tuple[bytes, bytes]
 _Sample = tuple[int, int, list[tuple[float, bytes]]]
-
-
-def sort_key(prompt: Any, payload: bytes) -> bytes:
-    """`prompt` is plain: text, token ids or messages."""
-    text = memoryview(b"" if prompt is None else encode(prompt))
-    key, start = bytearray(), 0
-    while start < len(text):
-        end = start + max(_FIRST_BLOCK_BYTES, start // _BLOCK_GROWTH)
-        key += zlib.crc32(text[start:end]).to_bytes(4)[1:]
-        start = end
-    # Equal requests lie side by side. The caller adds bytes that let many span several ranges.
-    return bytes(key) + zlib.crc32(payload).to_bytes(4)
 
 
 class SortByPrefix(beam.PTransform):
@@ -89,8 +70,7 @@ def _assign_range(keyed: _Keyed, borders: list[bytes]) -> tuple[int, _Keyed]:
 def _sort_range(group: tuple[int, Iterable[_Keyed]]) -> Iterable[bytes]:
     for chunk in _chunks(group[1]):
         chunk.sort()
-        # Sorting also gathers bad rows, such as all the questions on one over-long document.
-        # Two from elsewhere go first, lest a worker's first 100 rows all fail by chance.
+        # Two from elsewhere go first, as in `Sorter.in_order`.
         for place in (-1, len(chunk) // 2):
             if len(chunk) > 100:
                 yield chunk.pop(place)[1]
@@ -111,29 +91,15 @@ def _chunks(keyed_rows: Iterable[_Keyed]) -> Iterator[list[_Keyed]]:
 
 
 class SortWithinBundles(beam.DoFn):
-    """For a stream, whose rows are never held beyond their bundle, and for a lone local worker.
-
-    That worker's bundle is the whole input, so the sort goes through a temporary file.
-    """
+    """For a stream, whose rows are never held beyond their bundle, and for a lone local worker."""
 
     def start_bundle(self) -> None:
-        self._db = sqlite3.connect("", check_same_thread=False)
-        self._db.executescript("PRAGMA journal_mode = OFF; CREATE TABLE items (sort_key, item)")
-        self._count = 0
+        self._sorter = Sorter()
 
     # Asking for the window makes Beam call this once for each.
     def process(self, item: WorkItem, _window: Any = beam.DoFn.WindowParam) -> None:
-        with temporary_file_errors("sort the rows"):
-            self._db.execute(
-                "INSERT INTO items VALUES (?, ?)", [item.sort_key, pickling.dumps(item)]
-            )
-        self._count += 1
+        self._sorter.add(item)
 
     def finish_bundle(self) -> Iterable[Any]:
-        # Two from anywhere go first, as in `_sort_range`.
-        leading = [1, self._count // 2] if self._count > 100 else [0, 0]
-        order = "SELECT rowid FROM items ORDER BY rowid NOT IN (?, ?), sort_key"
-        with contextlib.closing(self._db) as db, temporary_file_errors("sort the rows"):
-            for rowid in db.execute(order, leading):
-                (item,) = db.execute("SELECT item FROM items WHERE rowid = ?", rowid).fetchone()
-                yield from at_origin(pickling.loads(item))
+        for item in self._sorter.in_order():
+            yield from at_origin(item)

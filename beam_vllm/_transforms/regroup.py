@@ -1,45 +1,37 @@
 """Before they are asked, rows may be gathered, get their saved answers and be sorted."""
 
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
 import apache_beam as beam
-from apache_beam.io.filesystems import FileSystems
 
-from beam_vllm._tasks import PreparedRequest
+from beam_vllm._answering import Step, WorkItem, sort_key
+from beam_vllm._filesystems import is_local, list_parts
 from beam_vllm._transforms import prefix, resume
 from beam_vllm._transforms.beam_compat import (
     is_local_runner,
     runs_in_one_process,
     runs_on_one_worker,
 )
-from beam_vllm._transforms.files import list_parts
 from beam_vllm._transforms.gather import Gather
-from beam_vllm._transforms.work_item import (
+from beam_vllm._transforms.shuffling import (
     Origin,
-    Step,
-    WorkItem,
     forget_windows,
     freeze,
     restore_windows,
 )
 
 
-def regroup(
-    elements: beam.PCollection, step: Step, by_prefix: bool, gather_seconds: float | None
-) -> beam.PCollection | None:
+def regroup(elements: beam.PCollection, step: Step) -> beam.PCollection | None:
     """Gives `WorkItem`s, or None if the elements can be asked as they come."""
-    pipeline, folder = elements.pipeline, step.checkpoint_dir
+    pipeline, folder, by_prefix = elements.pipeline, step.checkpoint_dir, step.group_by_prefix
     in_one_process = runs_in_one_process(pipeline)
-    can_list = folder and (
-        in_one_process or (is_local_runner(pipeline) and not FileSystems.get_scheme(folder))
-    )
+    can_list = folder and (in_one_process or (is_local_runner(pipeline) and is_local(folder)))
     resumes = bool(list_parts(folder)) if folder and can_list else bool(folder)
-    wait = None if step.is_bounded else gather_seconds
+    wait = None if step.is_bounded else step.gather_seconds
     if not (resumes or by_prefix or wait):
         return None
-    items = elements | "Prepare" >> beam.ParDo(_Prepare(step, by_prefix)).with_output_types(Any)
+    items = elements | "Prepare" >> beam.ParDo(_Prepare(step)).with_output_types(Any)
     if wait:
         items = items | Gather(wait)
     if resumes and in_one_process:
@@ -65,8 +57,8 @@ def regroup(
 
 
 class _Prepare(beam.DoFn):
-    def __init__(self, step: Step, by_prefix: bool) -> None:
-        self._step, self._by_prefix = step, by_prefix
+    def __init__(self, step: Step) -> None:
+        self._step = step
 
     def setup(self) -> None:
         self._task = self._step.task()
@@ -83,17 +75,8 @@ class _Prepare(beam.DoFn):
     ) -> Iterable[Any]:
         item, prompt = self._step.prepare(self._task, element)
         item.origin = Origin(timestamp, window, pane)
-        request = item.request if isinstance(item.request, PreparedRequest) else None
-        payload = request.payload if request else item.key.encode()
-        # Not random: Dask and Spark make a lost share of a shuffle again, and keep the others.
         self._place += 1
-        scatter = zlib.crc32(self._place.to_bytes(8), zlib.crc32(payload)).to_bytes(4)
-        if self._by_prefix:
-            item.sort_key = prefix.sort_key(prompt, payload) + scatter[1:]
-        elif request and request.deterministic:  # Equal rows stay together, and are asked once.
-            item.sort_key = item.key.encode()
-        else:
-            item.sort_key = scatter
+        item.sort_key = sort_key(self._step, item, prompt, self._place)
         yield item
 
 

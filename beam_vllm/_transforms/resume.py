@@ -4,7 +4,6 @@ In one process, one index holds the whole checkpoint, and rows pass it in their 
 rows and answers are first shuffled by key, so that each worker indexes only its own share.
 """
 
-import logging
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -13,40 +12,20 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.metrics import Metrics
 
-from beam_vllm._checkpoint import Index, Record, Tally, read_part
-from beam_vllm._tasks import Task
-from beam_vllm._transforms.files import FILES, list_parts
+from beam_vllm._answering import Step, WorkItem, attach_saved, index_saved, read_saved, report_saved
+from beam_vllm._checkpoint import Index, Record, Tally
+from beam_vllm._filesystems import list_parts
 from beam_vllm._transforms.metrics import NAMESPACE
-from beam_vllm._transforms.work_item import Step, WorkItem, forget_windows, freeze, thaw
-from beam_vllm._types import RowFault, errors_spelled, pickling
-
-_LOG = logging.getLogger("beam_vllm")
+from beam_vllm._transforms.shuffling import forget_windows, freeze, thaw
+from beam_vllm._types import errors_spelled, pickling
 
 _KEY_DIGITS_OF_A_GROUP = 5
 _lock = threading.Lock()
 _indexes: weakref.WeakValueDictionary[str, Index] = weakref.WeakValueDictionary()
 
 
-def _attach(index: Index, step: Step, task: Task, item: WorkItem) -> None:
-    if isinstance(item.request, RowFault):
-        return
-    if step.program:
-        item.saved = index.take_calls(item.key, task, item.request)
-    elif item.request:
-        item.saved = index.take_answer(task, item.request)
-
-
-def _read(step: Step, task: Task, path: str) -> tuple[list[Record], Tally]:
-    part = read_part(FILES, path, task.key_suffix)
-    Metrics.counter(NAMESPACE, "saved_answers").inc(len(part.records))
-    return part.records, Tally.of(part, step.settings(task))
-
-
-def _report(tally: Tally, folder: str) -> None:
-    if tally.total():
-        _LOG.log(
-            logging.INFO if tally[()] == tally.total() else logging.WARNING, tally.describe(folder)
-        )
+def _count(tally: Tally) -> None:
+    Metrics.counter(NAMESPACE, "saved_answers").inc(tally.total())
 
 
 class _StepFn(beam.DoFn):
@@ -67,17 +46,12 @@ class LookUp(_StepFn):
             with _lock, errors_spelled(self._step.spelling):
                 self._index = _indexes.get(self._step.id) or self._build_index()
                 _indexes[self._step.id] = self._index
-        _attach(self._index, self._step, self._task, item)
+        attach_saved(self._index, self._step, self._task, item)
         yield item
 
     def _build_index(self) -> Index:
-        index, tally, folder = Index(), Tally(), self._step.checkpoint_dir
-        assert folder
-        for path in list_parts(folder):
-            records, counts = _read(self._step, self._task, path)
-            index.add(records)
-            tally.update(counts)
-        _report(tally, folder)
+        index, tally = index_saved(self._step, self._task)
+        _count(tally)
         return index
 
     def teardown(self) -> None:
@@ -103,7 +77,7 @@ class AttachSaved(beam.PTransform):
             parts
             | "Tallies" >> beam.Map(lambda part: part[1])
             | beam.CombineGlobally(Tally.total_of)
-            | "Report" >> beam.Map(_report, folder)
+            | "Report" >> beam.Map(report_saved, folder)
         )
         records = parts | "GroupRecords" >> beam.FlatMap(_records_in_groups)
         return (
@@ -116,7 +90,9 @@ class AttachSaved(beam.PTransform):
 
 class _ReadPart(_StepFn):
     def process(self, path: str) -> Iterable[Any]:
-        yield _read(self._step, self._task, path)
+        records, tally = read_saved(self._step, self._task, path)
+        _count(tally)
+        yield records, tally
 
 
 # A value's first byte says which of the two it is.
@@ -147,7 +123,7 @@ class _Match(_StepFn):
             if value[:1] == _ITEM:
                 sort_key, frozen = pickling.loads(value[1:])
                 item = thaw(frozen)
-                _attach(index, self._step, self._task, item)
+                attach_saved(index, self._step, self._task, item)
                 item.is_repeat = item.key in seen
                 seen.add(item.key)
                 yield sort_key, freeze(item)

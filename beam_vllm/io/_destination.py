@@ -4,8 +4,9 @@ import dataclasses
 import os
 import re
 
+from beam_vllm._filesystems import is_local
 from beam_vllm._types import ConfigError, did_you_mean, must_be
-from beam_vllm.io._paths import beside, extension, is_local
+from beam_vllm.io._paths import beside, extension
 
 FAILED_SUFFIX = ".failed.jsonl"
 OUTPUT_FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "text", "batch")

@@ -5,11 +5,12 @@ import itertools
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
+from beam_vllm._filesystems import open_plain
 from beam_vllm._tables import Row
 from beam_vllm._types import Failure
 from beam_vllm.io._encoding import detect_encoding
 from beam_vllm.io._lines import bounded_lines
-from beam_vllm.io._paths import open_input, open_plain
+from beam_vllm.io._paths import open_input
 from beam_vllm.io._read_file import format_of, read_file, with_positions
 from beam_vllm.io._read_json import has_one_value_per_line, read_json_lines
 from beam_vllm.io._read_parquet import read_parquet, row_group_sizes

@@ -15,9 +15,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
-from apache_beam.io.filesystem import CompressionTypes
-from apache_beam.io.filesystems import FileSystems
-
+from beam_vllm._filesystems import FILES, delete, exists, is_local, match, open_plain
 from beam_vllm.io._settings import InputError
 
 if sys.version_info >= (3, 14):
@@ -44,10 +42,6 @@ _DAMAGE = (
 )
 # A workbook is a zip too, and has one of these parts.
 _WORKBOOK_PARTS = ("xl/workbook.xml", "xl/workbook.bin", "META-INF/manifest.xml")
-
-
-def is_local(path: str) -> bool:
-    return FileSystems.get_scheme(path) is None
 
 
 def extension(path: str) -> str:
@@ -98,8 +92,8 @@ def _find_local(pattern: str) -> list[str]:
 def _find_remote(pattern: str) -> list[str]:
     folder = pattern.rstrip("/") + "/"
     try:
-        return _match(pattern) or [
-            path for path in _match(folder + "**") if "/." not in path[len(folder) - 1 :]
+        return match(pattern) or [
+            path for path in match(folder + "**") if "/." not in path[len(folder) - 1 :]
         ]
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot list {pattern}: {error}") from error
@@ -111,19 +105,6 @@ def _suggestion(pattern: str) -> str:
     neighbours = {os.path.basename(path).lower(): path for path in paths if path != pattern}
     close = difflib.get_close_matches(name.lower(), neighbours, n=1)
     return f" Did you mean {neighbours[close[0]]}?" if close else ""
-
-
-def _match(pattern: str) -> list[str]:
-    files = FileSystems.match([pattern])[0].metadata_list
-    return sorted(file.path for file in files if not file.path.endswith("/"))
-
-
-def open_plain(path: str) -> IO[bytes]:
-    return FileSystems.open(path, compression_type=CompressionTypes.UNCOMPRESSED)
-
-
-def create_plain(path: str) -> IO[bytes]:
-    return FileSystems.create(path, compression_type=CompressionTypes.UNCOMPRESSED)
 
 
 @contextlib.contextmanager
@@ -175,18 +156,17 @@ def _unzip(path: str, stream: IO[bytes]) -> IO[bytes]:
 def remove_file(path: str) -> None:
     """Removes a file if it is there."""
     if is_local(path):
-        # Beam would take brackets in the path for a glob.
         with contextlib.suppress(FileNotFoundError):
             os.remove(path)
-    elif FileSystems.exists(path):
-        FileSystems.delete([path])
+    elif exists(path):
+        delete([path])
 
 
 def remove_folder(folder: str) -> None:
     """Removes a folder with all that is in it, if it is there."""
     if is_local(folder):
         shutil.rmtree(folder, ignore_errors=True)
-    elif paths := _match(FileSystems.join(folder, "**")):
+    elif paths := match(FILES.join(folder, "**")):
         # Given a list, Beam's GCS filesystem looks up and deletes each file on its own.
-        is_gcs = FileSystems.get_scheme(folder) == "gs"
-        FileSystems.delete([folder.rstrip("/") + "/"] if is_gcs else paths)
+        is_gcs = folder.startswith("gs://")
+        delete([folder.rstrip("/") + "/"] if is_gcs else paths)

@@ -17,9 +17,9 @@ import apache_beam as beam
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.transforms.window import GlobalWindows
 
+from beam_vllm._filesystems import create_plain, open_plain
 from beam_vllm._types import BeamVLLMError, pickling
 from beam_vllm.io._entry import Entry, to_entry
-from beam_vllm.io._paths import create_plain, open_plain
 from beam_vllm.io._stats import Stats
 
 _BUFFER_BYTES = 16 << 20

@@ -13,12 +13,13 @@ import apache_beam as beam
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.transforms.window import GlobalWindows
 
+from beam_vllm._filesystems import create_plain, is_local
 from beam_vllm._tables import ANSWER_COLUMNS
 from beam_vllm._types import ConfigError
 from beam_vllm.io import _write_formats as formats
 from beam_vllm.io._destination import Destination
 from beam_vllm.io._entry import Entry
-from beam_vllm.io._paths import create_plain, is_local, remove_file, remove_folder
+from beam_vllm.io._paths import remove_file, remove_folder
 from beam_vllm.io._runs import Run, WriteRuns, chain_runs, merge_runs, writing
 from beam_vllm.io._stats import Column, Stats
 from beam_vllm.io._write_parquet import write_parquet

@@ -7,16 +7,16 @@ import os
 import re
 from typing import Any
 
-from apache_beam.io.filesystems import FileSystems
-
+from beam_vllm._answering import Step, make_model, make_step, make_table_step
 from beam_vllm._cli.batch import BatchRequestBuilder
 from beam_vllm._cli.flags import HANDLER_FLAGS, SAMPLING_FLAGS, SERVER_FLAGS, STEP_FLAGS
 from beam_vllm._cli.spelling import as_flags
+from beam_vllm._filesystems import exists, is_local
 from beam_vllm._tables import RequestBuilder
-from beam_vllm._transforms import AddAnswers, Generate, handler_for
+from beam_vllm._tasks import ModelSpec
 from beam_vllm._types import NO_THINKING, ConfigError, set_to
 from beam_vllm.engines import Engine
-from beam_vllm.io import Destination, find_files, is_local, read_text
+from beam_vllm.io import Destination, find_files, read_text
 
 _LOG = logging.getLogger("beam_vllm")
 
@@ -30,23 +30,6 @@ _TASKS_OF_FLAG = {
     "choices": (*_GENERATING, "select", "classify"),
     "score": ("select",),
 }
-
-
-class _Generate(Generate):
-    spelling = staticmethod(as_flags)
-
-
-class _AddAnswers(AddAnswers):
-    """With the builder that the input was checked by."""
-
-    spelling = staticmethod(as_flags)
-
-    def __init__(self, builder: RequestBuilder, handler: Any, **keywords: Any) -> None:
-        self.builder = builder
-        super().__init__(handler, **keywords)
-
-    def _make_builder(self, *settings: Any) -> RequestBuilder:
-        return self.builder
 
 
 def read_flag_files(args: argparse.Namespace) -> None:
@@ -80,9 +63,7 @@ def _text_at(value: str | None) -> str | None:
         return None
     path = os.path.expanduser(value[1:])
     is_url = re.fullmatch(r"\w+://\S+", path) and not is_local(path)
-    return (
-        read_text(path) if os.path.isfile(path) or (is_url and FileSystems.exists(path)) else None
-    )
+    return read_text(path) if os.path.isfile(path) or (is_url and exists(path)) else None
 
 
 def task_of(args: argparse.Namespace) -> str:
@@ -108,16 +89,17 @@ def request_builder(args: argparse.Namespace) -> RequestBuilder:
     )
 
 
-def build_transform(
+def build_step(
     args: argparse.Namespace,
     builder: RequestBuilder | BatchRequestBuilder,
     engine: Engine,
     checkpoint: str | None,
-) -> Generate:
+) -> Step:
     # The command checks the ratio itself, as unreadable lines count too.
     shared: dict[str, Any] = {
         "checkpoint_dir": checkpoint,
         "max_failure_ratio": None if args.max_failure_ratio is None else 1,
+        "spelling": as_flags,
     }
     constraints = {
         "schema": args.schema and _load_schema(args.schema),
@@ -125,27 +107,25 @@ def build_transform(
         "choices": args.choices,
     }
     if isinstance(builder, RequestBuilder):
-        handler = _handler(args, args.model, task_of(args), engine)
+        model = _model(args, args.model, task_of(args), engine)
         steps = _given(args, STEP_FLAGS)
-        return _AddAnswers(
-            builder,
-            handler,
+        return make_table_step(
+            model,
+            builder=builder,
             inference_args=_inference_args(args),
             flatten=args.flatten,
             **constraints,
             **steps,
             **shared,
-        )
+        ).step
     settings = _inference_args(args) | {name: value for name, value in constraints.items() if value}
-    handler = _handler(args, builder.model, builder.task, engine)
+    model = _model(args, builder.model, builder.task, engine)
     is_batch_output = args.output and Destination.of(args.output).format == "jsonl"
     program = builder.embed if builder.task == "embed" and is_batch_output else None
-    return _Generate(
-        handler, request_fn=builder, inference_args=settings, program=program, **shared
-    )
+    return make_step(model, request_fn=builder, inference_args=settings, program=program, **shared)
 
 
-def _handler(args: argparse.Namespace, model: str | None, task: str, engine: Engine) -> Any:
+def _model(args: argparse.Namespace, model: str | None, task: str, engine: Engine) -> ModelSpec:
     if not model:
         raise ConfigError(
             "--model is missing: give a Hugging Face name or a model's folder. See --help."
@@ -156,7 +136,7 @@ def _handler(args: argparse.Namespace, model: str | None, task: str, engine: Eng
     if args.adapter:
         keywords["adapters"] = {_ADAPTER_NAME: args.adapter}
     server_flags = {**_given(args, SERVER_FLAGS), **dict(args.server_flag)}
-    return handler_for(task, model, vllm_server_kwargs=server_flags, engine=engine, **keywords)
+    return make_model(task, model, server_flags, keywords | {"engine": engine})
 
 
 def _inference_args(args: argparse.Namespace) -> dict[str, Any]:

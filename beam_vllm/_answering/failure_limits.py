@@ -4,9 +4,6 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-import apache_beam as beam
-from apache_beam.transforms.window import GlobalWindows
-
 from beam_vllm._types import (
     Failure,
     RowError,
@@ -100,30 +97,14 @@ def guard_of(step_id: str, max_failure_ratio: float | None, is_bounded: bool) ->
     return Guard() if is_bounded else _guards.setdefault(step_id, _RunningRatio(max_failure_ratio))
 
 
-class CheckFailureRatio(beam.PTransform):
-    """For bounded input. Takes results and failures, and raises at the end if too many failed."""
-
-    def __init__(self, most: float, spelling: Spelling) -> None:
-        self._most, self._spelling = most, spelling
-
-    def expand(self, outputs: beam.PCollection) -> beam.PCollection:
-        return (
-            outputs
-            | "Count" >> beam.Map(_count)
-            | beam.WindowInto(GlobalWindows())
-            | beam.CombineGlobally(_add)
-            | "Check" >> beam.Map(check_ratio, self._most, self._spelling)
-        )
-
-
 _Count = tuple[int, int, str]  # Rows, failures, and one of them in words.
 
 
-def _count(output: Any) -> _Count:
+def count_of(output: Any) -> _Count:
     return (1, 1, _sample(output)) if isinstance(output, Failure) else (1, 0, "")
 
 
-def _add(counts: Iterable[_Count]) -> _Count:
+def add_counts(counts: Iterable[_Count]) -> _Count:
     rows, failures, sample = 0, 0, ""
     for count in counts:
         rows, failures, sample = rows + count[0], failures + count[1], sample or count[2]
