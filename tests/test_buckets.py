@@ -140,3 +140,13 @@ def test_a_killed_job_resumes_and_clears_its_checkpoint_in_batches(store, server
     assert answers == [row.upper() for row in ROWS]
     assert store.names() == ["in/rows.jsonl", "out.jsonl", "out.jsonl.checkpoint-of-mine"]
     assert 0 < len(re.findall(store.deletes, store.log.read_bytes()[start:].decode())) < 12
+
+
+def test_a_try_needs_none_of_beams_flags_to_reach_a_bucket(store, server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", URL)
+    store.write("in.txt", b"Hi")
+    root = f"{store.scheme}://data"
+    argv = [sys.executable, "-m", "beam_vllm", "run", "--model=m", f"--engine={server.url}"]
+    argv += [f"--input={root}/in.txt", f"--checkpoint_dir={root}/saved", "--limit=1"]
+    assert [json.loads(subprocess.check_output(argv))["answer"] for _ in range(2)] == ["HI", "HI"]
+    assert [request.prompt for request in server.requests if not request.is_probe] == ["Hi"]

@@ -87,11 +87,12 @@ def test_imports_stay_light(statement, absent):
     assert not absent.intersection(loaded)
 
 
-def test_a_try_imports_nothing_slow_that_it_has_no_use_for(tmp_path):
+@pytest.mark.parametrize("more", ["", "--checkpoint_dir saved --group_by_prefix"])
+def test_a_try_imports_nothing_slow_that_it_has_no_use_for(tmp_path, more):
     (tmp_path / "in.txt").write_text("Hi")
     flags = "run --input in.txt --limit 1 --model m --engine beam_vllm.testing:FakeEngine"
     code = "import sys; from beam_vllm.__main__ import main; main(); print(*sys.modules)"
-    argv = [sys.executable, "-c", code, *flags.split()]
+    argv = [sys.executable, "-c", code, *flags.split(), *more.split()]
     row, loaded = subprocess.check_output(argv, cwd=tmp_path, text=True).splitlines()
     assert '"answer":"Hi"' in row
     slow = {"aiohttp", "apache_beam", "jsonschema", "openai", "pandas", "pydantic", "torch"}

@@ -79,6 +79,23 @@ def test_mistakes_are_refused_before_a_row_is_asked(handler, server):
     assert server.bodies == []
 
 
+def test_too_many_failures_raise(handler):
+    with pytest.raises(beam_vllm.RowError, match="1 of 2 rows failed"):
+        beam_vllm.run(["a", None], handler, max_failure_ratio=0.4)
+    assert len(beam_vllm.run(["a", None], handler, max_failure_ratio=0.5)) == 2
+    with pytest.raises(beam_vllm.RowError, match="first 100 rows all failed"):
+        beam_vllm.run([None] * 100, handler)
+
+
+def test_rows_that_start_alike_are_sent_together(server):
+    handler = VLLMChatModelHandler("m", engine=Endpoint(server.url), max_in_flight=1)
+    rows = [f"{letter * 200} {n}" for n in range(3) for letter in "ab"]
+    answered = beam_vllm.run(rows, handler, group_by_prefix=True)
+    assert [row["answer"] for row in answered] == [row.upper() for row in rows]
+    sent = "".join(request.prompt[0] for request in server.requests if not request.is_probe)
+    assert sent in ("aaabbb", "bbbaaa")
+
+
 def test_a_notebook_shows_progress_and_resumes_after_an_interrupt(server, tmp_path):
     from jupyter_client.manager import KernelManager
 

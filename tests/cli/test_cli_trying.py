@@ -43,6 +43,29 @@ def test_a_terminal_gets_a_table(tryout, monkeypatch):
     ]
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--input in.jsonl",
+        "--input in.jsonl --group_by_prefix --no_chat",
+        "--input in.jsonl --reask 1 --choices 'ROW 1,ROW 2'",
+        "--input in.jsonl --task embed",
+    ],
+)
+def test_a_try_gives_the_rows_of_a_job_and_each_resumes_the_other(tryout, server, flags):
+    write_jsonl("in.jsonl", ["too long", *(f"row {n % 4}" for n in range(6))])
+    flags += " --limit 7 --checkpoint_dir"
+    tried = tryout(f"{flags} a").out
+    tryout(f"{flags} b --output out.jsonl")
+    server.requests.clear()
+    assert tryout(f"{flags} b").out == tried
+    tryout(f"{flags} a --output again.jsonl")
+    rows, written = list(map(json.loads, tried.splitlines())), read_jsonl("out.jsonl")
+    assert [row for row in rows if "error" not in row] == written == read_jsonl("again.jsonl")
+    assert len(rows) == 7 and len(written) >= 3
+    assert not {row["prompt"] for row in written} & {r.prompt for r in server.requests}
+
+
 def test_an_estimate_samples_the_whole_input_and_saves_its_answers(cli):
     draw = random.Random(0)
     lengths = sorted(round(draw.lognormvariate(2.5, 1)) + 1 for _ in range(1500))
