@@ -30,6 +30,7 @@ def handler(vllm):
         (None, {"data_parallel_size": 3}, 3),
         ("5,2,7", {}, 3),
         ("GPU-1a,GPU-2abc,-1,3", {}, 2),
+        ("GPU-2ABC,03", {}, 2),
         ("", {}, None),
     ],
 )

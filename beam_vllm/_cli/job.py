@@ -36,11 +36,7 @@ class Job:
         flink_spark.prepare(self._runner, engine, self._options)
 
     def write_output(
-        self,
-        checked: Checked,
-        step: Step,
-        workspace: Workspace,
-        started: float,
+        self, checked: Checked, step: Step, workspace: Workspace, started: float
     ) -> bool:
         """Returns whether every row was answered."""
         args, source, found = self._args, checked.source, checked.scan

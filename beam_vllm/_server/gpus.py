@@ -20,8 +20,11 @@ def visible_gpus() -> tuple[str, ...]:
         return tuple(present)
     visible: list[str] = []
     for name in (part.strip() for part in chosen.split(",")):
-        if name.startswith("GPU-"):
-            name = next((i for i, gpu in present.items() if gpu.uuid.startswith(name)), name)
+        if name.isdecimal():
+            name = str(int(name))
+        elif name.startswith("GPU-"):
+            start = "GPU-" + name.removeprefix("GPU-").lower()
+            name = next((i for i, gpu in present.items() if gpu.uuid.startswith(start)), name)
         unlisted = not present and (name.isdigit() or name.startswith("GPU-"))
         if name in visible or not (name in present or unlisted or name.startswith("MIG-")):
             break  # CUDA ignores everything from the first bad entry on.

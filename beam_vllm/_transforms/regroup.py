@@ -14,12 +14,7 @@ from beam_vllm._transforms.beam_compat import (
     runs_on_one_worker,
 )
 from beam_vllm._transforms.gather import Gather
-from beam_vllm._transforms.shuffling import (
-    Origin,
-    forget_windows,
-    freeze,
-    restore_windows,
-)
+from beam_vllm._transforms.shuffling import Origin, forget_windows, freeze, restore_windows
 
 
 def regroup(elements: beam.PCollection, step: Step) -> beam.PCollection | None:
