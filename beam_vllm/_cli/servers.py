@@ -42,4 +42,5 @@ def _describe(folder: Folder) -> str:
     if folder.has_users():
         return "in use"
     left = max(0, folder.last_used_at() + folder.warm_seconds() - time.time())
-    return f"idle, and stops in {left // 60:.0f} min {left % 60:.0f} s"
+    minutes, seconds = divmod(round(left), 60)
+    return f"idle, and stops in {minutes} min {seconds} s"

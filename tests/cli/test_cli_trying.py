@@ -124,7 +124,7 @@ def test_a_warm_server_serves_the_next_try_and_can_be_stopped(cli, capsys):
     )
     assert "Starting warm" in cli(f"{flags} --keep_warm 15m").err
     assert "Starting warm" not in cli(flags).err
-    assert re.search(r"warm: idle, and stops in 1[45] min", command("status"))
+    assert re.search(r"warm: idle, and stops in 1[45] min [1-5]?\d s", command("status"))
     assert "Stopped warm." in command("stop")
     assert "warm" not in command("status")
     cli(f"{flags} --keep_warm 2.5s")
