@@ -22,6 +22,11 @@ CASES = [
         [{"b": 'é "x"\n'}, {"a": -1, "b": "", "c": None}, {"b": "a, b: c", "c": True}],
         [{}, {"a": 1}, {"b": 1}, {"b": "", "d": 1}],
     ),
+    (
+        record(a={"anyOf": [INTEGER, TEXT]}, b={"$ref": "#/properties/a/anyOf/0"}),
+        [{"a": "x"}, {"a": 1, "b": 2}],
+        [{"b": "x"}],
+    ),
     (record(a=INTEGER, b=INTEGER), [{}, {"b": 1}, {"a": 1, "b": 2}], [{"a": 1.5}]),
     (
         record(**{'é "#//': {"enum": ["a\\", 1, None]}}),
@@ -118,6 +123,10 @@ def test_other_schemas_and_back_ends_are_left_to_the_engine(constraint_for):
         (TEXT | {"maxLength": 9, "pattern": "a"}, {}, False),
         ({"type": "array", "items": TEXT, "uniqueItems": True}, {}, False),
         ({"$ref": "#"}, {}, False),
+        ({"anyOf": [INTEGER, {"$ref": "#/properties/a/anyOf/0"}]}, {}, False),
+        ({"$ref": "#/properties/a/$defs/0", "$defs": {"0": INTEGER}}, {}, True),
+        ({"$ref": "#/properties/a/$defs/b~1c", "$defs": {"b/c": INTEGER}}, {}, False),
+        ({"$ref": "#/properties/a/$defs/b%20c", "$defs": {"b c": INTEGER}}, {}, False),
         ({"const": "::="}, {}, False),
     ],
 )

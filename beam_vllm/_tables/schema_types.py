@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from beam_vllm._core import Json, to_json, to_text
+from beam_vllm._tasks import resolve
 
 _ATOMS = {
     "string": pa.string(),
@@ -41,7 +42,7 @@ def arrow_type(schema: Any, root: Json | None = None, entered: tuple[str, ...] =
         return (
             _JSON_TEXT
             if is_recursive
-            else arrow_type(_resolve(reference, root), root, (*entered, reference))
+            else arrow_type(resolve(reference, root), root, (*entered, reference))
         )
     if schema.get("type") in ("string", "number") and str(schema.get("format")) in _FORMATS:
         return _FORMATS[schema["format"]]
@@ -75,13 +76,6 @@ def _is_null(schema: Any) -> bool:
     return isinstance(schema, dict) and schema.get("type") == "null"
 
 
-def _resolve(reference: str, root: Any) -> Any:
-    for step in reference.split("/")[1:]:
-        step = step.replace("~1", "/").replace("~0", "~")
-        root = root.get(step) if isinstance(root, dict) else None
-    return root if reference.startswith("#/") else None
-
-
 def schema_at(root: Any, path: Sequence[str]) -> Json:
     """The schema of the field at `path`, past any reference and any "or null"."""
     schema = without_null(root, root)
@@ -96,7 +90,7 @@ def without_null(schema: Any, root: Json) -> Json:
         if not isinstance(schema, dict):
             break
         if "$ref" in schema:
-            schema = _resolve(schema["$ref"], root)
+            schema = resolve(schema["$ref"], root)
         elif "enum" in schema or "const" in schema:
             return schema
         elif len(options := [one for one in _options(schema) if not _is_null(one)]) == 1:
@@ -119,7 +113,7 @@ def with_defaults(value: Any, schema: Any, root: Json) -> Any:
     if not (isinstance(value, dict | list) and isinstance(schema, dict)):
         return value
     if "$ref" in schema:
-        return with_defaults(value, _resolve(schema["$ref"], root), root)
+        return with_defaults(value, resolve(schema["$ref"], root), root)
     if len(options := [one for one in _options(schema) if not _is_null(one)]) == 1:
         return with_defaults(value, options[0], root)
     if isinstance(value, list):

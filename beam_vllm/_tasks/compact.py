@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from typing import Any
 
 from beam_vllm._core import Json
@@ -13,12 +14,16 @@ from beam_vllm.engines import VLLM, Aphrodite, Engine, Settings, Spyre
 # These parsers wrap a JSON Schema in their model's own marks, and cannot do so with a grammar.
 _SCHEMA_ONLY_PARSERS = ("cohere", "mistral")
 
-# The next three decide which saved replies are of the "compact" variant, so they must not change.
+# The next four decide which saved replies are of the "compact" variant, so they must not change.
 _NOTES = frozenset(
     {"title", "description", "default", "examples", "$comment", "$defs", "definitions", "$schema"}
 )
 _PLAIN_KEYWORDS = (set(BOUNDS), set(LENGTHS), {"pattern"}, {"format"})
 _FORMATS = (None, "date", "time", "date-time", "email", "uuid")
+# The first grammar writer followed no $ref by name or URL, through a list, or with an escape in it.
+_UNFOLLOWED_REF = re.compile(
+    r"^(?!#(/|$))|/(anyOf|oneOf|allOf|prefixItems|items)/\d+(/|$)|~[01]|%[0-9a-fA-F]{2}"
+)
 
 
 def enforced(
@@ -71,7 +76,7 @@ def _is_compact_variant(schema_text: str) -> bool:
 
     @functools.cache
     def takes_ref(ref: str) -> bool:
-        if ref in entered:
+        if ref in entered or _UNFOLLOWED_REF.search(ref):
             return False
         entered.add(ref)
         return takes(resolve(ref, root))

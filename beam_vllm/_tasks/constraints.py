@@ -245,10 +245,16 @@ def _unwrapped(schema: Json) -> Json:
 
 
 def resolve(ref: str, root: Any) -> Any:
-    """What a $ref within the schema `root` points at, or None."""
-    for name in ref.split("/")[1:]:
-        root = root.get(name) if isinstance(root, dict) else None
-    return root if ref == "#" or ref.startswith("#/") else None
+    """Returns the part of the schema `root` that a $ref points at, or None if there is none."""
+    import referencing.exceptions
+    import referencing.jsonschema
+
+    resource = referencing.Resource.from_contents(root, referencing.jsonschema.DRAFT202012)
+    try:
+        return referencing.Registry().resolver_with_root(resource).lookup(ref).contents
+    # The last two come from a pointer that names a field of a list, or of a plain value.
+    except (referencing.exceptions.Unresolvable, ValueError, TypeError):
+        return None
 
 
 @functools.lru_cache(maxsize=256)

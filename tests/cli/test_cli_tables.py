@@ -37,6 +37,30 @@ def test_a_schemas_fields_are_typed_columns_unless_flatten_is_off(run, server):
     assert table.to_pylist()[0] == {"tags": ["a"], "year": None, "place.city": "Lima"}
 
 
+@pytest.mark.parametrize(
+    "ref",
+    [
+        "#/properties/x/anyOf/0",
+        "#/$defs/a~1b",
+        "#/$defs/Count%3CT%3E",
+        "#count",
+        "urn:example:order#/properties/x/anyOf/0",
+    ],
+)
+def test_a_field_has_the_type_that_its_ref_points_at(run, server, ref):
+    server.respond = lambda _: '{"x": null, "y": 3}'
+    whole = {"type": "integer"}
+    schema = {
+        "$id": "urn:example:order",
+        "properties": {"x": {"anyOf": [whole, {"type": "null"}]}, "y": {"$ref": ref}},
+        "$defs": {"a/b": whole, "Count<T>": whole, "named": whole | {"$anchor": "count"}},
+    }
+    flags = "--input reviews.csv --prompt {id} --output out.parquet --schema"
+    assert run(f"{flags} {shlex.quote(json.dumps(schema))}").status == 0
+    assert pq.read_table("out.parquet")["y"].equals(pa.chunked_array([[3, 3]]))
+    assert "- y (integer)" in server.requests[0].body["messages"][-1]["content"]
+
+
 def test_shards_that_differ_keep_their_types(run):
     day = datetime.datetime(2024, 2, 1)
     pq.write_table(pa.table({"prompt": ["a"], "tags": [[]], "at": [None]}), "0.parquet")
