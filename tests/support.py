@@ -108,6 +108,14 @@ def source(p, rows):
     return p | beam.Create(range(len(rows))) | beam.Map(lambda i: rows[i]).with_output_types(object)
 
 
+def in_turns(p, values):
+    """Gives each value a window of its own, so that a side input can differ from row to row."""
+    timed = [beam.window.TimestampedValue(value, turn) for turn, value in enumerate(values)]
+    start = p | f"Turns{uuid.uuid4().hex}" >> beam.Impulse()
+    rows = start | f"Values{uuid.uuid4().hex}" >> beam.FlatMap(lambda _: timed)
+    return rows | f"Windows{uuid.uuid4().hex}" >> beam.WindowInto(beam.window.FixedWindows(1))
+
+
 def generate(rows, handler, *, p=None, **keywords):
     p = p or pipeline()
     return finish(p, *(source(p, list(rows)) | Generate(handler, **keywords)))

@@ -1,8 +1,6 @@
 """What leans on the internals of Beam. tests/test_beam_compat.py watches them."""
 
 import argparse
-import copy
-import functools
 import itertools
 import math
 import re
@@ -14,7 +12,7 @@ from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions,
 from apache_beam.pipeline import PipelineVisitor
 from apache_beam.runners.portability.fn_api_runner import worker_handlers
 
-from beam_vllm._core import LOG, BeamVLLMError, ConfigError, Failure, RowError, describe, row_error
+from beam_vllm._core import LOG, BeamVLLMError, ConfigError, describe
 
 LOCAL_RUNNERS = ("FnApiRunner", "BundleBasedDirectRunner", "SwitchingDirectRunner")
 
@@ -209,81 +207,3 @@ def _spread(bag: Any) -> Any:
 
 def _drop(partition: Any) -> list[Any]:
     return []
-
-
-@functools.cache
-def patch_run_inference() -> None:
-    """Wraps `RunInference.expand`, once one of our handlers is made. Other handlers pass through.
-
-    Beam tells a handler neither of its pipeline nor of `with_exception_handling`. Ours must know
-    both: to refuse a wrong image, to make Dask safe, and to give a dead letter for each bad row.
-    """
-    from apache_beam.ml.inference.base import RunInference  # It imports torch, if it finds that.
-
-    beams_expand = RunInference.expand
-
-    @functools.wraps(beams_expand)
-    def expand(step: Any, rows: beam.PCollection) -> Any:
-        return _expand_run_inference(step, rows, beams_expand)
-
-    RunInference.expand = expand
-
-
-def _expand_run_inference(step: Any, rows: beam.PCollection, beams_expand: Any) -> Any:
-    outer, inner = _copied(step._model_handler)
-    if not hasattr(inner, "model_spec"):  # It is none of ours.
-        return beams_expand(step, rows)
-    check_image(rows.pipeline)
-    patch_dask_runner(rows.pipeline.runner)
-    if step._with_exception_handling and is_dask(rows.pipeline):
-        raise ConfigError(
-            "Beam's Dask runner mixes dead letters with results. Leave out "
-            'with_exception_handling, and pass on_error="return" or use beam_vllm.Generate.'
-        )
-    catches_rows = step._with_exception_handling and issubclass(RowError, step._exc_class)
-    if not catches_rows or inner._on_error == "return":
-        return beams_expand(step, rows)
-
-    # A batch fails as a whole, but postprocessing takes one row at a time. So a bad row passes
-    # through inference as a result, and raises in a first step of postprocessing.
-    step, inner._on_error = copy.copy(step), "return"
-    functions = [_raise_failure, *outer.get_postprocess_fns()]
-    outer.get_postprocess_fns = functions.copy
-    step._model_handler = outer
-    if monitor := step._monitoring_transform:
-        step._monitoring_transform = beam.Filter(_is_answered) | monitor
-    results, dead = beams_expand(step, rows)
-    bad_rows, *others = dead.failed_postprocessing
-    batches = (dead.failed_inferences, bad_rows | beam.Map(_as_batch)) | beam.Flatten()
-    return results, dead._replace(failed_inferences=batches, failed_postprocessing=others)
-
-
-def _copied(handler: Any) -> tuple[Any, Any]:
-    """A copy of a handler, and the innermost one within that copy's wrappers."""
-    for name in ("_base", "_unkeyed"):
-        if wrapped := vars(handler).get(name):
-            outer, (own, inner) = copy.copy(handler), _copied(wrapped)
-            setattr(outer, name, own)
-            return outer, inner
-    own = copy.copy(handler) if hasattr(handler, "model_spec") else handler
-    return own, own
-
-
-def _failure_in(result: Any) -> Failure | None:
-    inference = getattr(result[1] if type(result) is tuple else result, "inference", None)
-    return inference if isinstance(inference, Failure) else None
-
-
-def _is_answered(result: Any) -> bool:
-    return not _failure_in(result)
-
-
-def _raise_failure(result: Any) -> Any:
-    if failure := _failure_in(result):
-        raise row_error(failure, "The other rows of its batch were kept.")
-    return result
-
-
-def _as_batch(letter: tuple[Any, Any]) -> tuple[list[Any], Any]:
-    result, error = letter
-    return [(result[0], result[1].example) if type(result) is tuple else result.example], error

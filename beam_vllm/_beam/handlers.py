@@ -3,14 +3,16 @@
 import contextlib
 import os
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypedDict, Unpack
 
 from apache_beam.ml.inference.base import ModelHandler, PredictionResult
 
 from beam_vllm._beam.autoscaling import publish_capacity
-from beam_vllm._beam.compat import patch_run_inference
 from beam_vllm._beam.generate import StepMetrics
+from beam_vllm._beam.run_inference import DeadLetter, patch_run_inference
+from beam_vllm._client import Hold
 from beam_vllm._core import (
     LOG,
     ConfigError,
@@ -40,6 +42,9 @@ _BATCHING = (
     "batch_length_fn",
     "batch_bucket_boundaries",
 )
+# The hold on the model that each handler last ran in this process, by the handler's id. A runner
+# drops idle DoFns with their models, and the server must stay loaded for the next ones.
+_last_used: dict[str, Hold] = {}
 
 
 class HandlerKeywords(TypedDict, total=False):
@@ -68,6 +73,7 @@ class HandlerKeywords(TypedDict, total=False):
 class Handler(ModelHandler):
     _task: ClassVar[str]
     _batch_rows: ClassVar[int] = 16384
+    _local_model: LoadedModel | None = None  # Stands in for a model in another process.
 
     def __init__(
         self,
@@ -98,14 +104,17 @@ class Handler(ModelHandler):
         if getattr(self._autoscaling, "load_signal_fn", None):
             LOG.warning("Ignoring load_signal_fn, as the server has no port to give it.")
         super().__init__(**_batching(given, self._batch_rows))
-        self._on_error = given.get("on_error", "raise")
+        self._on_error: str = given.get("on_error", "raise")
         if self._on_error not in ("raise", "return"):
             raise must_be("on_error", '"raise" or "return"', self._on_error)
         self.model_spec = make_model(
             self._task, model_name, server_flags, {**given, **task_arguments}
         )
-        self._built_at = time.time()
+        self._id, self._built_at = uuid.uuid4().hex, time.time()
         patch_run_inference()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_local_model"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -118,22 +127,40 @@ class Handler(ModelHandler):
     @contextlib.contextmanager
     def client(self) -> Iterator["openai.OpenAI"]:
         """An openai client on this machine's shared server, which is started if need be."""
-        server = self.load_model().client(self._built_at).server
+        server = LoadedModel(self.model_spec).client(self._built_at).server
         with open_client(server, self._built_at) as client:
             yield client
 
     def load_model(self) -> LoadedModel:
+        model = LoadedModel(self.model_spec, Hold())
         # Started here, as a failure in run_inference could pass for one batch's dead letter.
-        model = LoadedModel(self.model_spec)
         server = model.client(self._built_at).server
         # RunInference names its step from Beam 2.79 on. An Endpoint's capacity is no worker's.
         if (step_id := getattr(self, "_model_identifier", None)) and server.restartable:
             publish_capacity(model, server.connect(self._built_at), step_id, self._autoscaling)
         return model
 
+    def update_model_path(self, model_path: str | None = None) -> None:
+        """Makes this the handler of another model, which `load_model` then starts."""
+        if model_path and model_path != self.model_spec.settings.model:
+            self.model_spec, self._local_model = self.model_spec.for_model(model_path), None
+
+    def update_model_paths(self, model: Any, model_paths: Any = None) -> None:
+        """Refuses an update for each key, which Beam's own method would ignore."""
+        if model_paths:
+            raise ConfigError(
+                "model_metadata_pcoll names a model for each key, but this step has one model. "
+                "Send a ModelMetadata, or use KeyedModelHandler([KeyModelMapping(...), ...])."
+            )
+
     def run_inference(
-        self, batch: Sequence[Any], model: LoadedModel, inference_args: dict[str, Any] | None = None
+        self, batch: Sequence[Any], model: Any, inference_args: dict[str, Any] | None = None
     ) -> Iterable[PredictionResult]:
+        if not isinstance(model, LoadedModel):
+            # Beam loaded it in another process, and gives us a proxy. That process has started
+            # the machine's server, which this one can ask directly.
+            model = self._local_model = self._local_model or LoadedModel(self.model_spec, Hold())
+        _last_used[self._id] = model.hold
         # `on_error` decides about failures here, so no share of them is too large.
         step = Step(
             model.spec, inference_args=inference_args, max_failure_ratio=1, built_at=self._built_at
@@ -144,21 +171,25 @@ class Handler(ModelHandler):
         def take(outcome: Outcome) -> None:
             metrics.count(outcome)
             result = outcome.output
-            if isinstance(result, Failure) and self._on_error == "raise":
-                raise row_error(
-                    result,
-                    'To keep the other rows, pass on_error="return" to the handler, or use '
-                    "with_exception_handling() or beam_vllm.Generate.",
-                )
-            results[outcome.tag] = (
-                PredictionResult(result.example, result) if isinstance(result, Failure) else result
-            )
+            if isinstance(result, Failure):
+                result = PredictionResult(result.example, self._failed(result), model.name)
+            results[outcome.tag] = result
 
         try:
             asker.ask_all((step.prepare(asker.task, element)[0] for element in batch), take)
         finally:
             metrics.report()
         return results
+
+    def _failed(self, failure: Failure) -> Failure | DeadLetter:
+        """Returns what stands for a bad row's inference, or raises, as `on_error` says."""
+        if self._on_error == "raise":
+            raise row_error(
+                failure,
+                'To keep the other rows, pass on_error="return" to the handler, or use '
+                "with_exception_handling() or beam_vllm.Generate.",
+            )
+        return failure if self._on_error == "return" else DeadLetter(failure)
 
     def validate_inference_args(self, inference_args: Mapping[str, Any] | None) -> None:
         self.model_spec.task(inference_args).check_defaults()

@@ -117,7 +117,7 @@ def make_job(
     batch = _batch_builder(args, scan.first_row) if scan.first_row and scan.is_batch else None
     name, task = (batch.model, batch.task) if batch else (args.model, task_of(args))
     model = _model(args, name or (args.preview and "any model"), task, engine)
-    fallback = args.fallback_model and _model(args, args.fallback_model, task, engine)
+    fallback = args.fallback_model and model.for_fallback(args.fallback_model)
     if args.embedder:  # The other flags of the server are for the model that answers.
         keywords = _given(args, ("startup_timeout", "stall_timeout", "keep_warm"))
         embedder = make_model("embed", args.embedder, {}, keywords | {"engine": engine})

@@ -1,6 +1,7 @@
 """This process's clients: for each server, one thread and event loop that send all requests.
 
-A client keeps its lease, so that no step or bundle reloads a model.
+A client keeps its lease while anything holds it. Most callers hold it for as long as the process
+lives, so that no step or bundle reloads a model.
 """
 
 import asyncio
@@ -10,7 +11,8 @@ import concurrent.futures
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -36,11 +38,19 @@ _FEWEST_SPARE_CALLS, _MOST_SPARE_CALLS = 32, 128
 _lock = threading.Lock()
 
 
+class Hold:
+    """Keeps the clients that were found with it open, for as long as this object lives."""
+
+
+UNTIL_EXIT = Hold()
+
+
 class Client:
     """The public methods may be called from any thread; the rest is the loop's."""
 
     def __init__(self, server: Server, limits: Limits) -> None:
         self.server, self.closed = server, False
+        self.holds: weakref.WeakSet[Hold] = weakref.WeakSet()
         self.window = Window(server, limits.max_in_flight)
         clock = Clock()
         self._backlog = backlog = Backlog(server, clock, self._note_work)
@@ -184,16 +194,8 @@ async def _in_daemon_thread(function: Callable[[], _T]) -> _T:
 _clients: dict[object, Client] = {}
 
 
-def client_for(
-    engine: Engine,
-    settings: Settings,
-    limits: Limits,
-    fingerprints: Mapping[str, str] | None = None,
-) -> Client:
-    """Takes a lease if this process has none, but starts no engine.
-
-    A job gives the `fingerprints` of the local models that it began with, and so keeps its server.
-    """
+def client_for(engine: Engine, settings: Settings, limits: Limits, hold: Hold) -> Client:
+    """Returns the client of a model's server. It takes a lease if need be, but starts no engine."""
     key: object
     if isinstance(engine, Endpoint):
         address = remote_address(engine.base_url, engine.api_key_env)
@@ -210,9 +212,8 @@ def client_for(
                 startup_timeout=limits.startup_timeout,
             )
         )
-        known = fingerprints or {}
         names = [settings.model, *sorted(settings.adapters.values())]
-        weights = {name: known.get(name) or local_fingerprint(name) for name in names}
+        weights = {name: local_fingerprint(name) for name in names}
         folder = Folder.of(launch, "".join(weights.values()))
         key = (folder.path, limits)
 
@@ -222,8 +223,25 @@ def client_for(
     with _lock:
         if key not in _clients:
             _clients[key] = Client(server(), limits)
-        _clients[key].server.supersede(client.server for client in _clients.values())
-        return _clients[key]
+        client = _clients[key]
+        client.server.supersede(other.server for other in _clients.values())
+        if hold not in client.holds:
+            client.holds.add(hold)
+            weakref.finalize(hold, _close_unheld_soon).atexit = False
+        return client
+
+
+def _close_unheld_soon() -> None:
+    # A finalizer can interrupt any thread, even a client's own or one that has the lock.
+    threading.Thread(target=_close_unheld, name="beam_vllm release", daemon=True).start()
+
+
+def _close_unheld() -> None:
+    with _lock:
+        unheld = [key for key, client in _clients.items() if not list(client.holds)]
+        clients = [_clients.pop(key) for key in unheld]
+    for client in clients:
+        client.close()
 
 
 def shut_down(*, wait: bool = True) -> None:

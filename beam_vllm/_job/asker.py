@@ -29,16 +29,16 @@ class _Result(NamedTuple):
 
     example: Any
     inference: Any
-    model_id: None = None
+    model_id: str
 
 
 class Asker:
-    """`make_result` takes an element and its inference, where the step has no `recorder`."""
+    """`make_result` takes the fields of a `_Result`, where the step has no `recorder`."""
 
     def __init__(
         self,
         step: Step,
-        make_result: Callable[[Any, Any], Any] = _Result,
+        make_result: Callable[[Any, Any, str], Any] = _Result,
         model: LoadedModel | None = None,
     ) -> None:
         self._step, self._make_result = step, make_result
@@ -151,9 +151,10 @@ class Asker:
         if not isinstance(outcome.result, RowFault):
             answer = (ticket.element, outcome.result.inference)
             try:
-                output = (
-                    recorder.answered(*answer, paid) if recorder else self._make_result(*answer)
-                )
+                if recorder:
+                    output = recorder.answered(*answer, paid)
+                else:
+                    output = self._make_result(*answer, self._model.name)
             except RowFault as fault:
                 outcome.result = fault
         if isinstance(outcome.result, RowFault):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import httpx2
 
-from beam_vllm._client import Client, Limits, client_for
+from beam_vllm._client import UNTIL_EXIT, Client, Hold, Limits, client_for
 from beam_vllm._core import (
     LOG,
     ConfigError,
@@ -42,6 +42,11 @@ _TASK_CLASSES: dict[str, type[Task]] = {
     "embed": EmbeddingsTask,
     "rerank": RerankTask,
 }
+# These name one model, or a commit of its files, and so never suit another.
+_FLAGS_OF_ONE_NAME = ("served-model-name", "revision", "code-revision")
+# These may suit a newer version of a model, but not a different model.
+_FLAGS_OF_ONE_FAMILY = ("tokenizer", "tokenizer-revision", "hf-config-path")
+
 if TYPE_CHECKING:
     import openai
 
@@ -64,6 +69,17 @@ class ModelSpec:
         task.table = self.table
         return task
 
+    def for_model(self, name: Any) -> "ModelSpec":
+        """Returns the same handler's settings, for a model that takes this one's place."""
+        flags = _without(self.settings.flags, _FLAGS_OF_ONE_NAME)
+        return replace(self, settings=replace(self.settings, model=_model_name(name), flags=flags))
+
+    def for_fallback(self, name: Any) -> "ModelSpec":
+        """Like `for_model`, for a model that has neither this one's tokenizer nor its adapters."""
+        settings = self.for_model(name).settings
+        flags = _without(settings.flags, _FLAGS_OF_ONE_FAMILY)
+        return replace(self, settings=replace(settings, flags=flags, adapters={}))
+
     def with_template(self) -> "ModelSpec":
         """For the workers: a launcher may not be able to read the file."""
         if self.template_path is None:
@@ -82,13 +98,15 @@ class ModelSpec:
 
 
 class LoadedModel:
-    def __init__(self, spec: ModelSpec) -> None:
-        self.spec = spec.with_template()
+    """A model on a worker. Once its server has started, it stays up while `hold` lives."""
+
+    def __init__(self, spec: ModelSpec, hold: Hold = UNTIL_EXIT) -> None:
+        self.spec, self.hold, self.name = spec.with_template(), hold, spec.settings.model
         self._client: Client | None = None
 
     def idle_client(self) -> Client:
         """Starts no server."""
-        return client_for(self.spec.engine, self.spec.settings, self.spec.limits)
+        return client_for(self.spec.engine, self.spec.settings, self.spec.limits, self.hold)
 
     def client(self, since: float) -> Client:
         """Starts the server on first use."""
@@ -133,11 +151,21 @@ def model_of(handler: Any, caller: str) -> ModelSpec:
 
 
 def model_named(given: Any, caller: str, like: ModelSpec | None = None) -> ModelSpec:
-    """For a handler, or for a model's name. That does the task of `like`, or else chat."""
+    """Returns the model of a handler or of a name. A name has the settings of `like`, or chat's."""
     if not isinstance(given, str | os.PathLike):
         return model_of(given, caller)
-    tasks = (name for name, kind in _TASK_CLASSES.items() if like and kind is like.task_class)
-    return make_model(next(tasks, "chat"), given, None, {})
+    return like.for_fallback(given) if like else make_model("chat", given, None, {})
+
+
+def _without(flags: Mapping[str, Any], names: tuple[str, ...]) -> Json:
+    return {name: value for name, value in flags.items() if name not in names}
+
+
+def _model_name(given: Any) -> str:
+    name = str(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(name, str) or not name.strip() or name.startswith("-"):
+        raise must_be("model_name", "a model's name or path", name)
+    return name
 
 
 def _template_path(engine: Engine, path: Any) -> str | None:
@@ -165,10 +193,7 @@ def _task_options(task: str, given: Mapping[str, Any]) -> Json:
 
 
 def _settings(engine: Engine, task: str, model: Any, flags: Any, adapters: Any) -> Settings:
-    if not isinstance(model, str) and hasattr(model, "__fspath__"):
-        model = str(model)
-    if not isinstance(model, str) or not model.strip() or model.startswith("-"):
-        raise must_be("model_name", "a model's name or path", model)
+    model = _model_name(model)
     if not isinstance(adapters, Mapping | None):
         raise must_be("adapters", "a dict of names and paths", adapters)
     if adapters:
