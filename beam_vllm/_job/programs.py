@@ -304,7 +304,7 @@ def _as_sample(request: Any, number: int, task: Task, defaults: Json) -> Request
                 f"A vote needs samples that differ, and {set_to(name, greedy)} makes them all the "
                 "same. Raise it."
             )
-    if task.table and task.table.greedy_choices and given.get("temperature") is None:
+    if task.table and task.table.greedy and given.get("temperature") is None:
         request.params["temperature"] = 1.0
     return _with_later_seed(request, number, defaults)
 

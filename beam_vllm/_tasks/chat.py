@@ -109,7 +109,9 @@ class ChatTask(ConversationTask, TextTask):
         self._has_parser = "reasoning-parser" in self._flags
         self._ignores_switches = False
 
-    def _may_think(self, given: Json) -> bool:
+    def _may_think(self, given: Json, constraint: constraints.Constraint | None) -> bool:
+        if constraint and _describes_thinking(constraint):
+            return True
         wanted = thinking.is_wanted(given, self._flags)
         return self._has_parser if wanted is None else wanted
 

@@ -5,7 +5,8 @@ vLLM has a flag for compact JSON, but it fixes the back end, and each back end r
 The grammar is in EBNF. vLLM 0.36 keeps special tokens out of an EBNF grammar's strings, as it does
 for a JSON Schema, but not out of a Lark grammar's.
 
-A space follows each comma and colon. Without it, SmolLM2-1.7B wrote escaped HTML for its strings.
+A space may follow each comma and colon. Examples are shown without it, but it cannot be forbidden:
+SmolLM2-1.7B then wrote escaped HTML for its strings.
 """
 
 import functools
@@ -24,6 +25,7 @@ _LEFT_TO_THE_ENGINE = frozenset(
 )
 _KINDS = ("object", "array", "string", "number", "boolean", "null")
 _QUOTE = r'"\""'
+_COMMA, _COLON = '"," " "?', '":" " "?'
 _UNESCAPED = r'[^"\\\x00-\x1f]'
 _HEX = "[0-9a-fA-F]"
 # What follows a backslash. A surrogate comes only in a pair, which counts as one character.
@@ -96,7 +98,7 @@ class _Values:
 
     def _body(self, schema: Json) -> str:
         if values := [schema["const"]] if "const" in schema else schema.get("enum"):
-            return " | ".join(_literal(_json(value)) for value in values)
+            return " | ".join(map(_constant, values))
         if "$ref" in schema:
             return self._ref(schema["$ref"])
         if branches := schema.get("anyOf") or schema.get("oneOf"):
@@ -139,15 +141,15 @@ class _Values:
         fields, required = schema.get("properties"), set(schema.get("required", ()))
         others = schema.get("additionalProperties", not fields)
         if not fields and not required and others is not False:
-            pair = f'{self.rule({"type": "string"})} ": " {self.rule(others)}'
-            return f'"{{" ({pair} (", " {pair})*)? "}}"'
+            pair = f"{self.rule({'type': 'string'})} {_COLON} {self.rule(others)}"
+            return f'"{{" ({pair} ({_COMMA} {pair})*)? "}}"'
         if not fields or others is not False or required - fields.keys():
             raise _Unsupported
         pairs = [
-            (f"{_literal(_json(name) + ': ')} {self.rule(field)}", name in required)
+            (f"{_constant(name)} {_COLON} {self.rule(field)}", name in required)
             for name, field in fields.items()
         ]
-        later = [f'(", " {pair}){"?" * (not is_required)}' for pair, is_required in pairs]
+        later = [f"({_COMMA} {pair}){'?' * (not is_required)}" for pair, is_required in pairs]
         ways = []  # One for each field that may come first.
         for place, (pair, is_required) in enumerate(pairs, 1):
             ways.append(" ".join([pair, *later[place:]]))
@@ -160,13 +162,13 @@ class _Values:
         if (first := schema.get("prefixItems")) is not None:
             if not least == most == len(first):
                 raise _Unsupported
-            items = ' ", " '.join(map(self.rule, first))
+            items = f" {_COMMA} ".join(map(self.rule, first))
             return f'"[" {items} "]"'
         if most is not None and most < max(least, 1):
             raise _Unsupported
         item = self.rule(schema.get("items", True))
         count = f"{max(least - 1, 0)},{'' if most is None else int(most) - 1}"
-        later = "" if most == 1 else f' (", " {item}){{{count}}}'
+        later = "" if most == 1 else f" ({_COMMA} {item}){{{count}}}"
         return f'"[" ({item}{later}){"?" * (not least)} "]"'
 
 
@@ -314,8 +316,10 @@ def _naturals(least: int, most: int | None) -> list[str]:
     return ways
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _constant(value: Any) -> str:
+    """The rule for exactly this value, with or without the spaces."""
+    spellings = (json.dumps(value, ensure_ascii=False, separators=s) for s in (None, (",", ":")))
+    return " | ".join(map(_literal, dict.fromkeys(spellings)))
 
 
 def _literal(text: str) -> str:

@@ -66,7 +66,7 @@ class TableOptions(NamedTuple):
 
     show_form: bool = True
     confidence: bool = False
-    greedy_choices: bool = True  # Unless the request has sampling settings of its own.
+    greedy: bool = True  # Temperature 0, unless the request has sampling settings of its own.
 
 
 class Answer(NamedTuple):

@@ -136,11 +136,13 @@ class TextTask(Task):
         given, changes = fields | params.extra_body, []
         is_label = params.constraint and params.constraint.labels
         is_sampled = given.keys() & _SAMPLING or given.get("n", 1) != 1
-        may_think = self._may_think(given)
-        if is_label and self.table.greedy_choices and not is_sampled:
+        may_think = self._may_think(given, params.constraint)
+        if params.constraint and self.table.greedy and not is_sampled:
             if not may_think:  # Model makers warn that greedy thinking loops.
                 fields["temperature"] = 0
-            changes.append("greedy")  # Saved answers bear this name, with or without thinking.
+            # Only saved labels bear this name, with or without thinking. If other forms had it,
+            # the answers that were sampled for them would no longer resume.
+            changes += ["greedy"] * bool(is_label)
         if "max_tokens" not in given and self.default_max_tokens:
             fields["max_tokens"] = self.default_max_tokens
             changes.append("max_tokens")
@@ -149,7 +151,7 @@ class TextTask(Task):
             fields["repetition_detection"] = _LOOPS
         return changes
 
-    def _may_think(self, given: Json) -> bool:
+    def _may_think(self, given: Json, constraint: constraints.Constraint | None) -> bool:
         """Whether the model may think before a constrained answer."""
         return False
 
