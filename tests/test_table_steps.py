@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import sys
+from typing import TypedDict
 
 import apache_beam as beam
 import pandas as pd
@@ -203,3 +204,60 @@ def test_retrained_weights_get_no_saved_answer(tmp_path):
     assert [ask("old"), ask("not asked")] == ["old", "old"]
     weights.write_bytes(b"other")
     assert ask("new") == "new"
+
+
+@pytest.mark.parametrize("result", [{"label": "yes"}, {"confidence": None}, "yes"], ids=str)
+def test_a_program_that_gives_no_confidence_is_paid_for_one_row(server, model, result):
+    async def program(row, ask):
+        await ask(row["prompt"])
+        return result
+
+    with pytest.raises(ConfigError, match=r"min_confidence.*program"):
+        beam_vllm.run([f"row {n}" for n in range(50)], model(), program=program, min_confidence=0.5)
+    assert len(server.requests) == 1
+
+
+def test_a_program_whose_annotation_has_no_confidence_is_refused_at_once(model):
+    async def program(row, ask) -> TypedDict("Result", {"label": str}): ...
+
+    with pytest.raises(ConfigError, match=r"min_confidence.*program"):
+        AddAnswers(model(), program=program, min_confidence=0.5)
+
+
+@pytest.mark.parametrize("flatten", [True, False])
+def test_a_programs_own_confidence_decides_which_rows_are_unsure(model, flatten):
+    async def program(row, ask):
+        return {"confidence": float((await ask(row["prompt"])).text)}
+
+    keywords = {"program": program, "min_confidence": 0.5, "flatten": flatten}
+    rows = beam_vllm.run(["0.9", "0", "0.6"], model(), **keywords)
+    assert [row["error_kind"] for row in rows] == [None, "unsure", None]
+
+
+def test_a_fallback_by_name_has_the_handlers_engine_flags_and_system_prompt():
+    def respond(prompt, body):
+        if body["model"] == "alias":
+            raise ValueError("too hard")
+        return f"{body['model']}: {body['messages'][0]['content']} " + "word " * 99
+
+    flags = {"max-model-len": 9, "served-model-name": "alias"}
+    small = VLLMChatModelHandler(
+        "small", None, flags, engine=FakeEngine(respond), system_prompt="Be brief."
+    )
+    (row,) = beam_vllm.run(["a"], small, fallback="large")
+    assert (row["answer"], row["answered_by"]) == ("large: Be brief. word word word", "large")
+
+
+@pytest.mark.parametrize("dtype", [object, "category", "string"])
+def test_labels_may_be_an_array(dtype):
+    labels = pd.Series(["yes", "no", "yes"], dtype=dtype).unique()
+    where = {"model_name": "m", "engine": FakeEngine(lambda _: "no")}
+    chat, classify = VLLMChatModelHandler(**where), beam_vllm.VLLMClassifyModelHandler(**where)
+    for row, handler, keywords in [
+        ("a", classify, {"choices": labels}),
+        ("a", classify, {"inference_args": {"choices": labels}}),
+        ("a", chat, {"choices": labels, "thinking": True}),
+        (Request("a", choices=labels), chat, {}),
+        (Request("a", choices=labels), classify, {}),
+    ]:
+        assert beam_vllm.run([row], handler, **keywords)[0]["answer"] == "no"

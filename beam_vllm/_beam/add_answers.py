@@ -152,6 +152,7 @@ class BeamRows:
     ) -> None:
         self._given, columns = [name for name, _ in fields], job.columns
         job.builder.check(self._given)
+        job.builder.check_blank_row(Row(_blank_row(schemas.named_fields_to_schema(fields))))
         self._types, has_schema = dict(columns.types), columns.schema is not None
         if columns.task == "program" and not has_schema:
             raise ConfigError(
@@ -199,6 +200,11 @@ class BeamRows:
             return record.as_failure() if record.problem else self.row(record)
         except RowFault as fault:
             return fault.as_failure(record.element, record.attempts)
+
+
+def _blank_row(schema: Any) -> dict[str, Any]:
+    """Returns a row of a Beam schema, with its nested rows as dicts and None in other cells."""
+    return {field.name: _blank_row(field.type.row_type.schema) or None for field in schema.fields}
 
 
 def _field_names(names: Iterable[str], taken: Sequence[str] = ()) -> list[str]:

@@ -31,6 +31,7 @@ _ADAPTER_NAME = "adapter"
 _NOT_FOR_A_BATCH = (
     *("system", "image", "task", "no_chat", "reask", "vote", "too_long", "confidence"),
     *("min_confidence", "answer_column", "answers_per_row", "corrections", "examples", "student"),
+    "program",
 )
 _GENERATING = ("chat", "completions")
 _TASKS_OF_FLAG = {

@@ -56,6 +56,7 @@ from beam_vllm._core.requests import (
     Request,
     Route,
     changed,
+    listed,
 )
 from beam_vllm._core.rows import (
     FIELD,

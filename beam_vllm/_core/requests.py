@@ -47,6 +47,11 @@ PROMPT_FIELD: dict[Route, str] = {
 }
 
 
+def listed(value: Any) -> Any:
+    """Returns an array of numpy or pandas as a list, and anything else as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 @dataclass(frozen=True)
 class OpenAIChatMessage:
     """One turn of a conversation. `content` is text, or a list of text and images."""
@@ -92,7 +97,7 @@ class Request:
         self.prompt = prompt
         self.schema = schema
         self.regex = regex
-        self.choices = choices
+        self.choices = listed(choices)
         self.adapter = adapter
         self.extra_body = extra_body
         self.params = params

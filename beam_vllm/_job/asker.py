@@ -52,6 +52,7 @@ class Asker:
         self._caller = self.task.caller(step.built_at)
         self._guard = guard_of(step.id, step.max_failure_ratio, step.is_bounded)
         self._session: Session | ProgramSession | None = None
+        self._is_on_trial = step.needs_trial
         self._writer: PartWriter | None = None
         if step.checkpoint_dir is not None:
             about: Json = {"settings": step.settings(self.task)}
@@ -68,7 +69,7 @@ class Asker:
         if outcome := self._submit(ticket, item):
             yield self._finish(outcome)
         if self._session:
-            for outcome in self._session.collect():
+            for outcome in self._session.collect(drain=self._is_on_trial):
                 yield self._finish(outcome)
 
     def ask_all(self, items: Iterable[WorkItem], deliver: Callable[[Outcome], None]) -> None:
@@ -155,6 +156,7 @@ class Asker:
                     output = recorder.answered(*answer, paid)
                 else:
                     output = self._make_result(*answer, self._model.name)
+                self._is_on_trial = False
             except RowFault as fault:
                 outcome.result = fault
         if isinstance(outcome.result, RowFault):

@@ -74,6 +74,7 @@ class Step:
     group_by_prefix: bool = False
     gather_seconds: float | None = None
     is_bounded: bool = True
+    needs_trial: bool = False  # Rows go one at a time, until one has been answered and recorded.
     spelling: Spelling = as_python
     recorder: Recorder | None = None  # With one, each row comes out as a `Record`.
     explain: Callable[[RowFault], RowFault] | None = None

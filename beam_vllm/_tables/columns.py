@@ -1,6 +1,7 @@
 """An answer or a failure as a row's record. Every way out of the library starts from these."""
 
 import json
+import numbers
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import pyarrow as pa
 from beam_vllm._core import (
     FIELD,
     Added,
+    ConfigError,
     Failure,
     Json,
     Layout,
@@ -24,9 +26,16 @@ from beam_vllm._core import (
     free_names,
     jsonable,
     set_to,
+    setting,
     spell,
 )
-from beam_vllm._tables.schema_types import arrow_type, conform, holds_labels, with_defaults
+from beam_vllm._tables.schema_types import (
+    arrow_type,
+    conform,
+    holds_labels,
+    with_defaults,
+    without_null,
+)
 from beam_vllm._tables.settings import TableSettings
 from beam_vllm._tasks import Classification, Relevance, Selection, split_reasoning
 from beam_vllm.io import ANSWER_COLUMNS
@@ -34,6 +43,10 @@ from beam_vllm.programs import Vote
 
 CORRECTIONS = "corrections"  # What `answered_by` says of a person's answer.
 STUDENT = "student"
+_NO_CONFIDENCE = (
+    f"{setting('min_confidence')} needs a confidence, and the {setting('program')} gives none. "
+    'Return a number as "confidence", such as that of programs.vote or of a classify handler.'
+)
 _UNPLACED = (1 << 62, 0)
 _TOKENS = {"prompt_tokens": pa.int64(), "completion_tokens": pa.int64()}
 _TEXT = {"answer": pa.string(), "finish_reason": pa.string(), **_TOKENS}
@@ -132,6 +145,10 @@ class AnswerColumns:
             if self._flatten:
                 self.paths = dict(paths)
                 self.types = {key: leaves[path] for key, path in paths.items()} | self.types
+        if task == "program" and self._least is not None and schema is not None:
+            returned = without_null(schema, schema)
+            if "type" in returned and "confidence" not in returned.get("properties", ()):
+                raise ConfigError(_NO_CONFIDENCE)
         is_typed = task != "program" or schema is not None
         self.layout = Layout(
             self.types if is_typed else {}, settings.answer_column or "", (*labels,)
@@ -161,7 +178,7 @@ class AnswerColumns:
         if "answered_by" in self.types:
             added = added | {"answered_by": answered_by}
         if self._least is not None and answered_by != CORRECTIONS:
-            confidence = added.get("confidence", added.get(FIELD + "confidence")) or 0
+            confidence = self._confidence_in(answer)
             if confidence < self._least:
                 least = spell(set_to("min_confidence", self._least), self._spelling)
                 message = f"The confidence is {confidence:.3g}, below {least}."
@@ -181,6 +198,14 @@ class AnswerColumns:
             layout,
             element,
         )
+
+    def _confidence_in(self, columns: Json) -> float:
+        """Returns an answer's confidence. A program may also give it as a field of its result."""
+        result = columns.get("answer") if self.task == "program" else None
+        fields = columns | result if isinstance(result, dict) else columns
+        if self.task == "program" and not isinstance(fields.get("confidence"), numbers.Real):
+            raise ConfigError(_NO_CONFIDENCE)
+        return fields.get("confidence") or 0
 
     def _with_fields(self, columns: Json) -> Json:
         answer = columns.get("answer")

@@ -108,6 +108,8 @@ class TableJob:
             program = UserProgram(settings.program)
             kind, schema, how = "program", program.schema, {"program": program}
             self._schema = schema
+            # Only a result can prove that the program gives a confidence.
+            how["needs_trial"] = settings.min_confidence is not None
         else:
             steps = TableProgram(task.name, settings, self.builder, schema, self.examples)
             types |= steps.column_types

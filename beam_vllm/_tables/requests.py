@@ -12,6 +12,7 @@ from beam_vllm._core import (
     LOG,
     ConfigError,
     Json,
+    Page,
     Request,
     Row,
     RowFault,
@@ -32,10 +33,13 @@ from beam_vllm._tables.templates import (
     as_conversation,
     as_list,
     has_field,
+    listing,
     look_up,
     parents_of,
+    why_lacking,
     without_nulls,
 )
+from beam_vllm._tasks import image_format
 
 _CHAT_TASKS = ("chat", "classify")
 _BETWEEN_EXAMPLES = "\n\n"
@@ -66,6 +70,7 @@ class RequestBuilder:
         self._images = [Template("image", text) for text in images]
         self._query = None if settings.query is None else Template("query", settings.query)
         self._templates = [t for t in (self.prompt, self._system, *self._images, self._query) if t]
+        self._text_templates = [t for t in self._templates if t not in self._images]
         self.fields = [name for template in self._templates for name in template.fields]
         self._request_fields, self._seeds_of_a_sample = settings.request_fields, settings.vote or 1
         self.is_for_program = settings.program is not None
@@ -78,6 +83,7 @@ class RequestBuilder:
         self._choices_from_rows = task in ("select", "classify") and not self._choices
         self._adds_space = task == "select" and settings.space_before_choice
         self._only_columns: set[str] | None = None  # None until columns have been checked.
+        self._checks_each_row = True  # Until something else has ruled out a mistyped name.
         for template in self._templates:
             if template is not self.prompt and task not in (
                 ("rerank",) if template is self._query else _CHAT_TASKS
@@ -172,6 +178,8 @@ class RequestBuilder:
         found. Without it, the columns are those of a Beam schema.
         """
         self._only_columns = self._only_columns or set()
+        # A schema does not say what a map, a list or JSON text holds.
+        self._checks_each_row = source is None and any(map(parents_of, self.fields))
         if self.is_for_program:
             return
         for template in self._templates:
@@ -200,12 +208,22 @@ class RequestBuilder:
             example = set_to("prompt", f"Summarize: {{{columns[-1] if columns else 'text'}}}")
             raise ConfigError(
                 f"{source} has no prompt or messages column. Say what to ask, as in {example}. "
-                f"{_listing(columns)}"
+                f"{listing(columns)}"
             )
+
+    def check_blank_row(self, row: Row) -> None:
+        """Raises if a template names a field that a Beam schema's nested rows lack."""
+        if problem := self._lacking_field(row, "the rows lack"):
+            raise ConfigError(problem)
+
+    def check_first_row(self, row: Row) -> None:
+        """Raises if the input's first row shows that a picture would be sent as text."""
+        if problem := self._picture_as_text(row):
+            raise ConfigError(problem)
 
     def __call__(self, element: Any) -> Request:
         row = as_row(element)
-        if self._only_columns is None:  # Nothing else would notice a mistyped name.
+        if self._checks_each_row:
             self._check_row(row)
         return self._request(row)
 
@@ -221,6 +239,8 @@ class RequestBuilder:
             cell = row.get(name)  # A workbook's may hold an error.
             if isinstance(cell, str) and (problem := getattr(cell, "problem", None)):
                 raise row_fault(row, problem)
+        if problem := self._picture_as_text(row) or self._unread_page(row):
+            raise row_fault(row, problem)
         params: Json = {}
 
         if (prompt := self._conversation_in(row)) is None:
@@ -280,11 +300,38 @@ class RequestBuilder:
         return not has_own_end and not any(_BETWEEN_EXAMPLES in reply for _, reply in examples)
 
     def _check_row(self, row: Row) -> None:
+        if problem := self._lacking_field(row, "this row lacks"):
+            raise row_fault(row, problem)
+
+    def _lacking_field(self, row: Row, lacks: str) -> str | None:
         for template in self._templates:
             for name in template.fields:
-                if not any(has_field(row, column) for column in (name, *parents_of(name))):
-                    reason = f" names {{{name}}}, which this row lacks.{did_you_mean(name, row)}"
-                    raise row_fault(row, f"{template.setting}{reason} {_listing(list(row))}")
+                if advice := why_lacking(row, name):
+                    return f"{template.setting} names {{{name}}}, which {lacks}.{advice}"
+        return None
+
+    def _picture_as_text(self, row: Row) -> str | None:
+        """Says so if a text template names a picture, of which the model would see nothing."""
+        for template in self._text_templates:
+            for name in template.fields:
+                if _is_picture(cell := look_up(row, name)) and not (
+                    self._images and isinstance(cell, str)  # Beside a page, its name does no harm.
+                ):
+                    return (
+                        f"{template.setting} names {{{name}}}, a picture, which it can only send "
+                        f"as text. Take it out, and give {set_to('image', f'{{{name}}}')}."
+                    )
+        return None
+
+    def _unread_page(self, row: Row) -> str | None:
+        """Says so if the model would be asked about a scanned page without seeing it."""
+        is_unseen = "image" in row and not self._images and _is_picture(row["image"])
+        if is_unseen and row.get("text") == "" and columns_like("text", self.fields):
+            return (
+                "this page has no text, as it is a scan or is blank. To show it to a vision model, "
+                f"give {set_to('image', '{image}')}."
+            )
+        return None
 
     def _fields_of(self, row: Row) -> list[str]:
         """The cells that the templates name, or that stand in for a missing prompt template."""
@@ -358,6 +405,16 @@ def _is_filled(cell: Any) -> bool:
     return len(cell) > 0 if hasattr(cell, "__len__") else bool(cell) and cell == cell
 
 
+def _is_picture(cell: Any) -> bool:
+    """Whether it is the name of a page, a PIL image, or an image file's bytes."""
+    if isinstance(cell, str):
+        return "&sha=" in cell[-21:] and Page.named(cell) is not None
+    if isinstance(cell, list):
+        return bool(cell) and _is_picture(cell[0])
+    data = cell.get("bytes") if isinstance(cell, dict) else cell  # As datasets stores one.
+    return hasattr(cell, "getbands") or (isinstance(data, bytes) and bool(image_format(data)))
+
+
 def _images_of(template: Template, row: Row) -> list[Any]:
     """Paths, or the cell itself if it holds one image or several."""
     cell = plain(look_up(row, template.sole_field)) if template.sole_field else None
@@ -416,9 +473,4 @@ def _check_column(template: str, name: str, columns: Sequence[str], source: str 
     close = difflib.get_close_matches(fold(name), folded, n=1)
     advice = f" Did you mean {{{folded[close[0]]}}}?" if close else ""
     advice += f" {BRACES_ADVICE}" if set(name) & set("\"':\n") else ""
-    raise ConfigError(f"{names}, but {source} has no such column.{advice} {_listing(columns)}")
-
-
-def _listing(columns: Sequence[str]) -> str:
-    shown = ", ".join(repr(column[:40]) for column in columns[:30])
-    return f"Its columns are {shown}{', ...' if len(columns) > 30 else ''}."
+    raise ConfigError(f"{names}, but {source} has no such column.{advice} {listing(columns)}")

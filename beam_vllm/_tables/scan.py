@@ -44,7 +44,9 @@ class Scan:
                 self.first_problem = self.first_problem or item.message
                 self.profile.add_failed()
                 continue
-            self.first_row = item if self.first_row is None else self.first_row
+            if self.first_row is None:
+                self.first_row = item
+                builder.check_first_row(item)
             self.columns.setdefault(item.file, {}).update(dict.fromkeys(item))
             found = hidden[item.file]
             found.update(dict.fromkeys(builder.hidden_fields_in(item, found)))

@@ -17,6 +17,7 @@ from beam_vllm._core import (
     Json,
     describe,
     did_you_mean,
+    listed,
     must_be,
     set_to,
     setting,
@@ -36,6 +37,7 @@ _NEEDS = {
     "example_answer": "examples",
     "examples_per_row": "examples",
 }
+_LISTS = frozenset({"choices", "image", "example_answer"})
 _TOO_LONG_MODES = ("fail", "truncate", "split")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -125,6 +127,7 @@ class TableSettings:
                 advice = f" Pass it as {spell(set_to('inference_args', keywords[name], name))}."
             raise TypeError(f"{caller} has no argument {name!r}.{advice}")
         given = {name: value for name, value in keywords.items() if value is not None}
+        given |= {name: listed(given[name]) for name in given.keys() & _LISTS}
         for name in ("schema", "program"):
             if isinstance(given.get(name), str) and IN_A_FILE.fullmatch(given[name]):
                 given[name] = _load(name, *given[name].rsplit(":", 1))
@@ -188,7 +191,8 @@ class TableSettings:
     @property
     def request_fields(self) -> Json:
         """What every row's request has."""
-        fields = {**(self.inference_args or {}), **self._constraints}
+        fields = {name: listed(value) for name, value in (self.inference_args or {}).items()}
+        fields |= self._constraints
         if self.thinking is not None:
             switches = dict.fromkeys(NO_THINKING, bool(self.thinking))
             fields["chat_template_kwargs"] = switches | (fields.get("chat_template_kwargs") or {})

@@ -2,12 +2,25 @@
 
 import ast
 import contextlib
+import dataclasses
 import json
 import operator
 import re
+from collections.abc import Sequence
 from typing import Any
 
-from beam_vllm._core import ConfigError, Json, Row, cell_text, must_be, plain, setting
+from beam_vllm._core import (
+    ConfigError,
+    Json,
+    Row,
+    brief,
+    cell_text,
+    cells_of,
+    did_you_mean,
+    must_be,
+    plain,
+    setting,
+)
 
 BRACES_ADVICE = "For a brace that is only text, double it: {{ or }}."
 
@@ -62,9 +75,9 @@ def look_up(row: Row, name: str, default: Any = None) -> Any:
         return cell
     if not (step := _PATH_STEP.fullmatch(name)):
         return default
-    parent, key = plain(look_up(row, step[1])), step[2] or step[3]
+    key = step[2] or step[3]
     try:
-        parent = json.loads(parent) if isinstance(parent, str) else parent  # As a table holds it.
+        parent = _contents(look_up(row, step[1]))
         if isinstance(parent, dict):
             return Row({str(name): item for name, item in parent.items()})[key]
         return parent[int(key)] if isinstance(parent, list) else default
@@ -72,8 +85,41 @@ def look_up(row: Row, name: str, default: Any = None) -> Any:
         return default
 
 
+def _contents(cell: Any) -> Any:
+    """Returns what a cell holds as a dict or a list, if it is JSON text or an object."""
+    if isinstance(cell, str):
+        return json.loads(cell)
+    if hasattr(cell, "model_dump") or dataclasses.is_dataclass(cell):
+        return cells_of(cell)
+    return getattr(cell := plain(cell), "__dict__", cell)
+
+
 def has_field(row: Row, name: str) -> bool:
     return look_up(row, name, _MISSING) is not _MISSING
+
+
+def why_lacking(row: Row, name: str) -> str | None:
+    """Says what a row has in place of a field that it lacks, or returns None if it has the field.
+
+    A field within an empty cell is not lacking. It is empty too.
+    """
+    if has_field(row, name):
+        return None
+    parent = next((parent for parent in parents_of(name) if has_field(row, parent)), None)
+    if parent is None:
+        return f"{did_you_mean(name, row)} {listing(list(row))}"
+    if not cell_text(cell := look_up(row, parent)).strip():
+        return None
+    with contextlib.suppress(ValueError, RecursionError):
+        if (fields := _contents(cell)) and isinstance(fields, dict):
+            names = [f"{parent}.{field}" for field in fields]
+            return f"{did_you_mean(name, names)} {listing(names, 'fields there')}"
+    return f" {{{parent}}} is {brief(cell)}."
+
+
+def listing(names: Sequence[str], what: str = "columns") -> str:
+    shown = ", ".join(repr(name[:40]) for name in names[:30])
+    return f"Its {what} are {shown}{', ...' if len(names) > 30 else ''}."
 
 
 def parents_of(name: str) -> list[str]:

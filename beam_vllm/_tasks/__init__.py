@@ -10,6 +10,7 @@ from beam_vllm._tasks.model import (
     open_client,
 )
 from beam_vllm._tasks.params import positive_int, seconds
+from beam_vllm._tasks.prompts import image_format
 from beam_vllm._tasks.rerank import Relevance
 from beam_vllm._tasks.results import Classification, Selection, split_reasoning
 from beam_vllm._tasks.session import Outcome, Sender, Session

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import orjson
 import regex
 
-from beam_vllm._core import ConfigError, Json, brief, did_you_mean, must_be, set_to, setting
+from beam_vllm._core import ConfigError, Json, brief, did_you_mean, listed, must_be, set_to, setting
 
 # jsonschema and pydantic are imported late, so that a run with no schema starts sooner.
 if TYPE_CHECKING:
@@ -122,7 +122,7 @@ def read_constraint(name: str, value: Any) -> Constraint | None:
 
 def read_choices(value: Any, name: str = "choices") -> Constraint:
     """For a list of labels, or a mapping of labels to their descriptions."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = listed(value)
     is_listed = isinstance(value, Sequence | Mapping) and not isinstance(value, str)
     if not (is_listed and value and all(isinstance(label, str) and label for label in value)):
         raise must_be(name, "a list of texts, none empty", value)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from beam_vllm._client import Options
-from beam_vllm._core import ConfigError, Json, did_you_mean, must_be, server_flag
+from beam_vllm._core import ConfigError, Json, did_you_mean, listed, must_be, server_flag
 from beam_vllm._tasks import constraints
 
 _CLIENT_ARGUMENTS = frozenset({"extra_body", "extra_headers", "extra_query", "timeout"})
@@ -37,11 +37,7 @@ class Params:
 
     def overridden(self, given: Mapping[str, Any], known: frozenset[str]) -> "Params":
         """These settings under `given`, in which None unsets a name."""
-        given = {
-            name: value.tolist() if hasattr(value, "tolist") else value
-            for name, value in given.items()
-            if not _is_omitted(value)
-        }
+        given = {name: listed(value) for name, value in given.items() if not _is_omitted(value)}
         own_extra = _mapping(given, "extra_body")
         for name in own_extra.keys() & (_RETIRED & known | {"stream"}):
             given[name] = own_extra.pop(name)

@@ -17,6 +17,7 @@ from beam_vllm._core import (
     RowFault,
     brief,
     describe,
+    listed,
     read_bytes,
     server_flag,
 )
@@ -37,12 +38,12 @@ _SIGNATURES = {
 
 def text_or_tokens(prompt: Any) -> str | list[int]:
     if not isinstance(prompt, str):
-        listed = _listed(prompt)
-        if not isinstance(listed, list | tuple) or any(type(i) is not int for i in listed):
+        ids = listed(prompt)
+        if not isinstance(ids, list | tuple) or any(type(i) is not int for i in ids):
             raise ConfigError(
                 f"A prompt must be text or a list of token ids, not {brief(prompt)}. {_WAY_OUT}"
             )
-        prompt = list(listed)
+        prompt = list(ids)
     if not prompt:
         raise ConfigError("The prompt is empty.")
     return prompt
@@ -56,7 +57,7 @@ class MessageReader:
     require: Callable[[str], None]  # Raises if the engine lacks a feature.
 
     def messages(self, prompt: Any) -> list[Json]:
-        prompt = _listed(prompt)
+        prompt = listed(prompt)
         if isinstance(prompt, str):
             messages = [{"role": "user", "content": prompt}] if prompt else []
         elif isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
@@ -73,7 +74,7 @@ class MessageReader:
 
     def _message(self, given: Any) -> Json:
         if isinstance(given, Mapping):
-            message = {name: _listed(value) for name, value in given.items()}
+            message = {name: listed(value) for name, value in given.items()}
         elif hasattr(given, "model_dump"):  # An earlier answer's message.
             message = given.model_dump(exclude_none=True)
         else:
@@ -116,7 +117,11 @@ class MessageReader:
             url = _PAGE + source  # It is rendered only if no answer is saved for it.
         else:
             data = self._image_bytes(source)
-            url = f"data:image/{_image_format(data)};base64,{base64.b64encode(data).decode()}"
+            if not (kind := image_format(data)):
+                raise ConfigError(
+                    "An image must be PNG, JPEG, WebP, GIF, BMP or TIFF; this one is not."
+                )
+            url = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
         self.require("images")
         return {"type": "image_url", "image_url": {"url": url}}
 
@@ -173,15 +178,7 @@ def with_pages(messages: list[Json]) -> None:
                 part["image_url"]["url"] = f"data:image/jpeg;base64,{data}"
 
 
-def _listed(value: Any) -> Any:
-    """pandas holds a list as an array."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _image_format(data: bytes) -> str:
+def image_format(data: bytes) -> str | None:
     if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
         return "webp"
-    for signature, name in _SIGNATURES.items():
-        if data.startswith(signature):
-            return name
-    raise ConfigError("An image must be PNG, JPEG, WebP, GIF, BMP or TIFF; this one is not.")
+    return next((name for start, name in _SIGNATURES.items() if data.startswith(start)), None)

@@ -74,6 +74,20 @@ def test_the_size_can_be_set_and_a_bad_file_fails_alone(run):
     ]
 
 
+@pytest.mark.parametrize("asked", ["--prompt 'Read {image}'", "--prompt {text} --system {image}"])
+def test_a_picture_in_a_text_template_is_refused(run, server, asked):
+    status, _, err = run(f"--input scans --input_format pages {asked}")
+    assert (status, "--image" in err, server.requests) == (2, True, [])
+
+
+def test_a_scan_is_not_answered_from_no_text(run, server):
+    server.intercept = lambda _: None
+    assert run("--input scans/a.pdf --input_format pages --prompt '{path}: {text}'").status == 3
+    (failed,) = read_jsonl("out.failed.jsonl")
+    assert (failed["page"], "--image" in failed["error"]) == (2, True)
+    assert [request.prompt for request in server.requests] == ["scans/a.pdf: Hello"]
+
+
 def test_pages_in_a_pipeline(server):
     vision = VLLMChatModelHandler("m", engine=Endpoint(server.url, dialect=VLLM()))
     with pipeline() as p:
