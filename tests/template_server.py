@@ -11,7 +11,8 @@ import jinja2.sandbox
 
 from tests.http_server import Received, Reply, Server, answer, error
 
-_TOKEN = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]| ?\w+|\n+|.")
+_TAG = re.compile(r"<[^<>\s\u200b]+>|\[/?[A-Z_]+\]")
+_TOKEN = re.compile(rf"{_TAG.pattern}| ?\w+|\n+|.")
 _MARK_FOR_TRAINING = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")
 
 
@@ -33,6 +34,10 @@ def trl_templates():
     return sorted(path.stem for path in paths if not path.stem.endswith("_training"))
 
 
+def _source(name):
+    return (_package("trl") / "chat_templates" / f"{name}.jinja").read_text()
+
+
 def from_trl(name):
     environment = jinja2.sandbox.SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -41,8 +46,7 @@ def from_trl(name):
     environment.globals.update(
         raise_exception=_refuse, strftime_now=str, bos_token="<s>", eos_token="</s>"
     )
-    path = _package("trl") / "chat_templates" / f"{name}.jinja"
-    return environment.from_string(_MARK_FOR_TRAINING.sub("", path.read_text())).render
+    return environment.from_string(_MARK_FOR_TRAINING.sub("", _source(name))).render
 
 
 def from_mistral_common():
@@ -70,12 +74,17 @@ class TemplateServer(Server):
         weigh: From a rendered prompt to each next token's probability.
         asked: The rendered prompt and the body of each request for text.
         paths: Those of the requests so far.
+        has_parser: Whether it sets thinking apart, as with a reasoning parser.
+        special: Its special tokens, which are the tags in its template.
     """
 
     def __init__(self, name):
         super().__init__()
         self._is_mistral = name == "mistral-common"
         self._render = from_mistral_common() if self._is_mistral else from_trl(name)
+        source = "" if self._is_mistral else _source(name)
+        self.special = set(_TAG.findall(source)) - {"<think>", "</think>"}
+        self.has_parser, self.owner, self.version = False, "vllm", "0.36.0"
         self._ids, self.paths, self.asked, self.block_size = {}, [], [], 16
         self.write, self.weigh = lambda _: ("Yes", "stop"), lambda _: {}
         self.RequestHandlerClass = type("Handler", (_AnyPath, self.RequestHandlerClass), {})
@@ -93,7 +102,9 @@ class TemplateServer(Server):
             return error(400, str(refusal))
         ids = [self._ids.setdefault(token, token_id(token)) for token in _TOKEN.findall(prompt)]
         if "tokenize" in request.path:
-            return Reply(body={"tokens": ids, "prompt": prompt})
+            known = self.special | {"<think>", "</think>"}
+            texts = [token if token in known else "?" for token in _TOKEN.findall(prompt)]
+            return Reply(body={"tokens": ids, "prompt": prompt, "token_strs": texts})
         if "logprob_token_ids" not in body:
             return self._written(request, prompt, ids)
         weights = {token_id(token): weight for token, weight in self.weigh(prompt).items()}
@@ -104,7 +115,7 @@ class TemplateServer(Server):
 
     def _written(self, request, prompt, prompt_ids):
         body = request.body
-        if not request.is_probe:
+        if not (request.is_probe or "17 times 23" in prompt):  # That one looks for a parser.
             self.asked.append((prompt, body))
         if len(body.get("stop", ())) > 4:
             return error(400, "List should have at most 4 items")
@@ -113,7 +124,12 @@ class TemplateServer(Server):
             if stop in text:
                 text, reason = text[: text.index(stop) + len(stop)], "stop"
         tokens = _TOKEN.findall(text)
+        if body.get("skip_special_tokens", True):
+            text = "".join(token for token in tokens if token not in self.special)
         reply = answer(request, text, finish_reason=reason)
+        if self.has_parser and "messages" in body and "</think>" in text:
+            thought, _, said = text.removeprefix("<think>").partition("</think>")
+            reply.body["choices"][0]["message"].update(reasoning=thought, content=said)
         if body.get("return_token_ids"):
             reply.body["prompt_token_ids"] = prompt_ids
             ids = [self._ids.setdefault(token, token_id(token)) for token in tokens]
@@ -130,10 +146,11 @@ class TemplateServer(Server):
             whole = body | {"messages": [*turns, last], "continue_final_message": False}
             return self._prompt(whole).partition("END_OF_TEXT")[0]
         if "messages" in body:
+            effort = body.keys() & {"reasoning_effort"}
             return self._render(
                 messages=body["messages"],
                 add_generation_prompt=body.get("add_generation_prompt", True),
-                **body.get("chat_template_kwargs", {}),
+                **body.get("chat_template_kwargs", {}) | {name: body[name] for name in effort},
             )
         given = body.get("tokens", body.get("prompt"))
         tokens = {number: token for token, number in list(self._ids.items())}
@@ -142,6 +159,10 @@ class TemplateServer(Server):
 
 class _AnyPath:
     def do_GET(self):
+        if self.path == "/v1/models":
+            return self._send(Reply(body={"data": [{"id": "m", "owned_by": self.server.owner}]}))
+        if self.path == "/version":
+            return self._send(Reply(body={"version": self.server.version}))
         labels = f'block_size="{self.server.block_size}",mamba_block_size="None"'
         self._send(Reply(body=f"vllm:cache_config_info{{{labels}}} 1.0\n"))
 

@@ -4,7 +4,7 @@ import pytest
 
 import beam_vllm
 from beam_vllm import ConfigError, Request, VLLMClassifyModelHandler, VLLMSelectModelHandler
-from beam_vllm.engines import Endpoint, LlamaCpp, SGLang, Spyre
+from beam_vllm.engines import Command, LlamaCpp, SGLang, Spyre
 from beam_vllm.testing import FakeEngine
 from tests.support import generate, infer
 
@@ -82,7 +82,7 @@ def test_bad_rows_fail_alone():
     assert fine.choice == "a"
 
 
-@pytest.mark.parametrize("engine", [SGLang(), LlamaCpp(), Spyre(), Endpoint("http://localhost")])
+@pytest.mark.parametrize("engine", [SGLang(), LlamaCpp(), Spyre(), Command(["server", "{port}"])])
 def test_other_engines_refuse_by_name(engine):
     with pytest.raises(ConfigError, match='does not support "classify"'):
         VLLMClassifyModelHandler("m", engine=engine)

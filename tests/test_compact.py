@@ -96,7 +96,7 @@ def test_the_grammar_takes_what_the_schema_does_on_one_line(constraint_for):
         allows = judge({"grammar": constraint_for(schema)["grammar"]})
         assert [value for value in valid + invalid if allows(value)] == valid
         assert not allows(valid[1], indent=1)
-        assert not allows(valid[1], separators=(",", ":"))
+        assert all(allows(value, separators=(",", ":")) for value in valid)
 
 
 def test_other_schemas_and_back_ends_are_left_to_the_engine(constraint_for):

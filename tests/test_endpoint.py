@@ -10,17 +10,20 @@ import apache_beam as beam
 import cloudpickle
 import pytest
 
+import beam_vllm
 from beam_vllm import (
     ConfigError,
     EngineError,
     Generate,
     Request,
     VLLMChatModelHandler,
+    VLLMClassifyModelHandler,
     VLLMSelectModelHandler,
 )
 from beam_vllm.engines import VLLM, Endpoint
 from tests.http_server import HANG, Reply, error
 from tests.support import generate, infer, pipeline, saved_text, shut_down, wait_until
+from tests.template_server import TemplateServer
 
 KEY = "sk-test-0123456789"
 
@@ -205,3 +208,41 @@ def test_a_plain_request_has_the_urls_path_its_host_and_the_key(api, root):
     (request,) = api.requests
     assert request.path == root.replace(" ", "%20") + "/chat/completions"
     assert (request.headers["Host"], request.headers["Authorization"]) == (host, f"Bearer {KEY}")
+
+
+RECORD = {"type": "object", "properties": {"n": {"type": "integer"}}}
+
+
+@pytest.fixture
+def vllm_server():
+    with TemplateServer("qwen3") as server:
+        server.write = lambda prompt: ("{}" if prompt.endswith("</think>\n\n") else "Hm", "stop")
+        yield server
+
+
+def test_a_vllm_is_known_by_its_models_and_treated_as_one(vllm_server):
+    chat = VLLMChatModelHandler("m", engine=Endpoint(vllm_server.url))
+    assert infer(["a"], chat, schema=RECORD, top_k=1)[0].parsed == {}
+    assert generate([Request("a", regex="..")], chat).results[0].inference.text == "{}"
+    assert beam_vllm.run(["a"], chat, choices=["{}", "[]"])[0]["answer"] == "{}"
+    vllm_server.weigh = lambda _: {"yes": 1}
+    classify = VLLMClassifyModelHandler("m", engine=Endpoint(vllm_server.url))
+    assert beam_vllm.run(["a"], classify, choices=["no", "yes"])[0]["answer"] == "yes"
+
+
+def test_a_vllm_that_comes_up_late_is_not_left_thinking(vllm_server, caplog):
+    vllm_server.stop()
+    chat = VLLMChatModelHandler("m", engine=Endpoint(vllm_server.url))
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(beam_vllm.run, ["a", "b"], chat, schema=RECORD, flatten=False)
+        wait_until(lambda: "Waiting for the server" in caplog.text)
+        vllm_server.start()
+    assert [row["answer"] for row in job.result()] == [{}, {}]
+
+
+@pytest.mark.parametrize(("owner", "version"), [("system", "0.36.0"), ("vllm", "0.9.2")])
+def test_another_server_or_an_old_vllm_gets_openais_fields(vllm_server, owner, version):
+    vllm_server.owner, vllm_server.version = owner, version
+    beam_vllm.run(["a"], VLLMChatModelHandler("m", engine=Endpoint(vllm_server.url)), schema=RECORD)
+    ((_, body),) = vllm_server.asked
+    assert body.keys() == {"model", "messages", "response_format", "temperature"}

@@ -193,6 +193,31 @@ def test_every_front_end_chooses_the_same_examples(embedder, expected, handler, 
     )
 
 
+PROMPTS = {"query": "query: ", "passage": "passage: "}
+SENTENCE_FILE = "config_sentence_transformers.json"
+
+
+@pytest.mark.parametrize(
+    ("file", "config", "prefix"),
+    [
+        (SENTENCE_FILE, {"prompts": PROMPTS, "default_prompt_name": None}, "query: "),
+        (SENTENCE_FILE, {"prompts": PROMPTS, "default_prompt_name": "passage"}, "passage: "),
+        (SENTENCE_FILE, {"prompts": PROMPTS | {"Classification": "kind: "}}, "kind: "),
+        ("config.json", {"task_instructions": PROMPTS}, "query: "),
+        (SENTENCE_FILE, {"prompts": {}}, ""),
+    ],
+)
+def test_an_embedder_gets_the_prefix_that_its_files_name(handler, script, file, config, prefix):
+    Path("embedder").mkdir()
+    write_jsonl(Path("embedder", file), [config])
+    embedder = VLLMEmbeddingsModelHandler("embedder", engine=FakeEngine(script))
+    answers(["my loan"], handler, examples_per_row=1, embedder=embedder)
+    texts = ["my loan", *(example["text"] for example in EXAMPLES)]
+    assert sorted(script.asked()) == sorted(prefix + text for text in texts)
+    beam_vllm.run(["as it is"], embedder)
+    assert script.asked()[-1] == "as it is"
+
+
 def test_a_labelled_sample_serves_as_it_is(handler, server, capsys):
     write_jsonl("in.jsonl", [{"text": row["text"]} for row in EXAMPLES])
     flags = f"run --model m --engine {server.url} --engine_arg dialect=vllm --input in.jsonl"

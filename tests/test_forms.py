@@ -88,9 +88,32 @@ def test_a_rows_own_form_follows_the_text_that_rows_may_share(server):
     ("settings", "temperature"),
     [({}, 0), ({"temperature": 0.5}, 0.5), ({"top_k": 5}, None), ({"n": 2}, None)],
 )
-def test_labels_are_not_drawn_by_lot_unless_the_user_samples(server, settings, temperature):
-    body = sent(server, choices=LABELS, inference_args=settings)
+@pytest.mark.parametrize("form", [{"choices": LABELS}, {"schema": Order}, {"regex": "a+"}])
+def test_a_form_is_not_drawn_by_lot_unless_the_user_samples(server, form, settings, temperature):
+    body = sent(server, inference_args=settings, **form)
     assert body.get("temperature") == temperature
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {},
+        {"schema": Order, "answers_per_row": 2},
+        {"schema": Order, "vote": 3},
+        {"regex": "<think>.*</think>a"},
+    ],
+    ids=["free text", "samples", "a vote", "thinking"],
+)
+def test_what_should_vary_is_still_sampled(server, keywords):
+    assert "temperature" not in sent(server, **keywords)
+
+
+def test_a_record_that_was_sampled_still_resumes(server, tmp_path):
+    server.respond = lambda _: "{}"
+    job = {"schema": {"type": "object"}, "checkpoint_dir": tmp_path}
+    beam_vllm.run(["a"], handler(server), vote=1, **job)
+    beam_vllm.run(["a"], handler(server), **job)
+    assert ["temperature" in body for body in server.bodies] == [False]
 
 
 def test_equal_rows_with_labels_are_asked_once(server):

@@ -1,5 +1,10 @@
 """What OpenAI's own API needs, on a loopback server."""
 
+import json
+import math
+
+import jsonschema
+import pydantic
 import pytest
 
 import beam_vllm
@@ -95,3 +100,60 @@ def test_an_account_without_credit_ends_the_job_at_once(server):
     with pytest.raises(EngineError, match=r"Quota exceeded.*account"):
         generate(["a"], handler(server))
     assert len(server.requests) == 1
+
+
+def as_openai(value):
+    """Refuses a root that is no object, and otherwise puts the value in the schema's one field."""
+
+    def reply(request):
+        schema = request.body["response_format"]["json_schema"]["schema"]
+        if schema.get("type") != "object":
+            return error(400, "schema must be a JSON Schema of 'type: \"object\"'")
+        (name,) = schema["required"]
+        jsonschema.validate({name: value}, schema)
+        tokens = [f'{{\n  "{name}": ', json.dumps(value), "\n}"]
+        scored = [{"token": token, "logprob": math.log(0.5)} for token in tokens]
+        return answer(request, "".join(tokens), logprobs={"content": scored})
+
+    return reply
+
+
+def test_a_list_of_labels_is_wrapped_in_an_object_and_resumes(server, tmp_path):
+    server.intercept = as_openai(["b", "a"])
+    job = {"choices": ["a", "b"], "multi_label": True, "confidence": True}
+    for _ in range(2):
+        (row,) = beam_vllm.run(["x"], handler(server), checkpoint_dir=tmp_path, **job)
+        assert (row["answer"], row["confidence"]) == (["a", "b"], pytest.approx(0.5))
+    assert len(server.requests) == 1
+
+
+class Tree(pydantic.BaseModel):
+    twigs: list["Tree"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "string"}, 'a "}" b'),
+        ({"anyOf": [{"type": "null"}, {"type": "object"}]}, {"whole_answer": 1}),
+        ({"type": "array", "items": {"anyOf": [{"type": "integer"}, {"$ref": "#"}]}}, [1, [[2]]]),
+        (
+            {"type": "array", "prefixItems": [{"type": "integer"}, {"$ref": "#/prefixItems/0"}]},
+            [1, 2],
+        ),
+        (list[Tree], [{"twigs": [{"twigs": []}]}]),
+        (Tree, {"twigs": []}),
+    ],
+)
+def test_any_root_that_is_no_object_is_wrapped_and_unwrapped(server, schema, value):
+    server.intercept = as_openai(value)
+    assert json.loads(infer(["x"], handler(server), schema=schema)[0].text) == value
+
+
+def test_only_our_own_temperature_gives_way_to_a_model_that_refuses_it(server):
+    message = "Unsupported value: 'temperature' does not support 0 with this model."
+    server.intercept = lambda request: "temperature" in request.body and error(400, message)
+    job = {"schema": {"type": "object"}, "flatten": False}
+    assert beam_vllm.run(["{}"], handler(server), **job)[0]["answer"] == {}
+    (row,) = beam_vllm.run(["{}"], handler(server), inference_args={"temperature": 0}, **job)
+    assert "temperature" in row["error"]

@@ -1,4 +1,4 @@
-"""Each argument of Beam's RunInference, and each method of its ModelHandler, works or is refused."""
+"""Each argument of RunInference, and each method of Beam's ModelHandler, works or is refused."""
 
 import inspect
 import itertools

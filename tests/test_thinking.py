@@ -57,14 +57,111 @@ def test_free_text_follows_the_model():
     assert is_thinking(server.asked[0][0])
 
 
-def test_mistrals_tokenizer_gets_no_switches():
-    sent = []
+@pytest.mark.parametrize("thinking", [None, True, False])
+@pytest.mark.parametrize("form", [{}, {"choices": LABELS}])
+def test_mistrals_tokenizer_answers_though_it_takes_no_switches(thinking, form):
     with TemplateServer("mistral-common") as server:
         server.write = lambda _: ("card", "stop")
-        server.intercept = lambda request: sent.append(request)
-        rows = beam_vllm.run(["a", "b"], handler(server), choices=LABELS)
+        rows = beam_vllm.run(["a", "b"], handler(server), thinking=thinking, **form)
     assert [row["answer"] for row in rows] == ["card", "card"]
-    assert not any("chat_template_kwargs" in one.body for one in sent if "/v1/" in one.path)
+
+
+def test_mistrals_tokenizer_lets_a_model_think_before_a_form():
+    with TemplateServer("mistral-common") as server:
+        server.write = lambda p: (
+            "card" if p.endswith("[/THINK]") else "[THINK]Hm.[/THINK]A",
+            "stop",
+        )
+        (row,) = beam_vllm.run(["a"], handler(server), choices=LABELS, thinking=True)
+    assert (row["answer"], row["reasoning"]) == ("card", "Hm.")
+
+
+def test_no_template_leaves_free_text_thinking_when_told_not_to():
+    for name in trl_templates():
+        with TemplateServer(name) as server:
+            (row,) = beam_vllm.run(["QUESTION"], handler(server), thinking=False)
+        ((prompt, _),) = server.asked
+        assert (name, row["answer"], is_thinking(prompt)) == (name, "Yes", False)
+
+
+@pytest.mark.parametrize(
+    ("name", "thinking", "said"),
+    [
+        ("gptoss", False, "Reasoning: low"),
+        ("glm5_3", False, "Reasoning Effort: Low"),
+        ("inkling", False, "Thinking effort level: 0<"),
+        ("muse_glimmer", False, "Reasoning strength: low"),
+        ("muse_spark", False, "Reasoning strength: 8."),
+        ("mistral_large_4", False, '"reasoning_effort": "low"'),
+        ("mistral_medium_3_5", False, '"reasoning_effort": "none"'),
+        ("mistral_medium_3_5", True, '"reasoning_effort": "high"'),
+        ("gptoss", True, "Reasoning: medium"),
+    ],
+)
+def test_a_template_with_no_switch_is_given_an_effort(name, thinking, said):
+    with TemplateServer(name) as server:
+        beam_vllm.run(["QUESTION"], handler(server), thinking=thinking)
+    assert said in server.asked[0][0]
+
+
+def test_the_users_own_effort_is_kept():
+    with TemplateServer("gptoss") as server:
+        effort = {"reasoning_effort": "high"}
+        beam_vllm.run(["QUESTION"], handler(server), thinking=False, inference_args=effort)
+    assert "Reasoning: high" in server.asked[0][0]
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3", "deepseek_r1_distill"])
+def test_a_server_with_a_parser_thinks_once_for_a_form(name):
+    with TemplateServer(name) as server:
+        server.has_parser = True
+        server.write = lambda _: ('<think>Two and two.</think>{"n": 4}', "stop")
+        rows = beam_vllm.run(["a", "b"], handler(server), schema=SCHEMA, thinking=True)
+    assert [(row["n"], row["reasoning"]) for row in rows] == [(4, "Two and two.")] * 2
+    assert ["structured_outputs" in body for _, body in server.asked] == [True, True]
+
+
+# What each model writes around its thinking, and after its answer.
+SPECIAL_MARKS = {
+    "gemma4": ("<|channel>thought\n", "<channel|>", ""),
+    "muse_glimmer": (" to=self<|message|>", "<|eom|><|start|>assistant to=user<|message|>", ""),
+    "inkling": (
+        "<|content_thinking|>",
+        "<|end_message|><|message_model|><|content_text|>",
+        "<|end_message|>",
+    ),
+    "mistral_large_4": ("[THINK]", "[/THINK]", ""),
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL_MARKS)
+@pytest.mark.parametrize("asked", [{}, {"thinking": True}, {"thinking": True, "choices": LABELS}])
+def test_thinking_that_special_tokens_mark_is_not_in_the_answer(name, asked):
+    opening, closing, end = SPECIAL_MARKS[name]
+
+    def write(prompt):
+        return "card" if prompt.endswith(f"Hm.{closing}") else f"{opening}Hm.{closing}card{end}"
+
+    with TemplateServer(name) as server:
+        server.write = lambda prompt: (write(prompt), "stop")
+        (row,) = beam_vllm.run(["a"], handler(server), **asked)
+    assert (row["answer"], row["reasoning"]) == ("card", "Hm.")
+
+
+def test_muse_may_answer_at_once():
+    with TemplateServer("muse_glimmer") as server:
+        server.write = lambda _: (" to=user<|message|>Yes", "stop")
+        assert beam_vllm.run(["a"], handler(server))[0]["answer"] == "Yes"
+
+
+def test_a_loaded_model_asks_about_its_template_once_for_all_batches():
+    with TemplateServer("deepseek_r1_distill") as server:
+        chat = handler(server)
+        model = chat.load_model()
+        for _ in range(2):
+            server.paths.clear()
+            chat.run_inference(["a"], model, {"regex": "Yes"})
+    assert server.paths == ["/tokenize", "/v1/completions"]
 
 
 def test_the_users_other_switches_are_kept():

@@ -17,7 +17,7 @@ from beam_vllm import Request, VLLMChatModelHandler
 from beam_vllm.engines import Endpoint
 from beam_vllm.testing import FakeEngine
 from tests.support import infer, launch_in_place_of_vllm
-from tests.xgrammar_judge import judge
+from tests.xgrammar_judge import judge, judge_of_texts
 
 CHARACTERS = 'ab Z09-_@./"\\\n\t\r\x01<>{}é€日😀'
 # Each pattern comes with texts that match it, in which "~" stands for any text.
@@ -135,6 +135,21 @@ def nested(rng, depth):
     )
 
 
+def constraint_in(body):
+    sent = body.get("structured_outputs")
+    return sent or {"json": body["response_format"]["json_schema"]["schema"]}
+
+
+def as_typed(rng, value):
+    """The same value as a person or another program might give it."""
+    if isinstance(value, dict):
+        return {name: as_typed(rng, value[name]) for name in rng.sample([*value], len(value))}
+    if isinstance(value, list):
+        return [as_typed(rng, item) for item in value]
+    is_whole = type(value) is int and abs(value) < 1e15
+    return float(value) if is_whole and rng.random() < 0.5 else value
+
+
 @pytest.fixture(params=["handler", "parser", "endpoint"])
 def judges_for(request, monkeypatch, script, server):
     """For each schema, a function that says whether the server would allow a value."""
@@ -150,13 +165,7 @@ def judges_for(request, monkeypatch, script, server):
         infer(rows, VLLMChatModelHandler("m", on_error="return", **keywords))
         bodies = server.bodies or [entry["body"] for entry in script.log()]
         bodies = sorted(bodies, key=lambda body: int(body["messages"][-1]["content"]))
-        return [
-            judge(
-                body.get("structured_outputs")
-                or {"json": body["response_format"]["json_schema"]["schema"]}
-            )
-            for body in bodies
-        ]
+        return [judge(constraint_in(body)) for body in bodies]
 
     return judges_for
 
@@ -174,6 +183,53 @@ def test_values_drawn_from_a_schema_are_allowed(judges_for):
             value = {"v": draw()}
             assert jsonschema.Draft202012Validator(schema).is_valid(value)
             assert allows(value), (schema, value)
+
+
+@pytest.fixture
+def shown_for(monkeypatch, script):
+    """Gives the replies that a job shows for these answers, once its grammar has taken each."""
+    launch_in_place_of_vllm(monkeypatch, FakeEngine(script))
+
+    def shown_for(answers, **form):
+        examples = [{"text": f"example {n}", "answer": one} for n, one in enumerate(answers)]
+        script.forget()
+        job = {"prompt": "{text}", "example_answer": "answer", "examples_per_row": len(answers)}
+        beam_vllm.run([{"text": "a"}], "m", examples=examples, **job, **form)
+        body = script.log()[-1]["body"]
+        replies = [turn["content"] for turn in body["messages"] if turn["role"] == "assistant"]
+        allows = judge_of_texts(constraint_in(body))
+        assert [reply for reply in replies if not allows(reply)] == [], form
+        return list(map(json.loads, replies))
+
+    return shown_for
+
+
+def test_the_grammar_takes_each_example_as_it_is_shown(shown_for):
+    rng = random.Random(0)
+    for _ in range(25):
+        fields = {name: nested(rng, rng.randrange(3)) for name in "abcd"}
+        schema = {"type": "object", "properties": {name: one for name, (one, _) in fields.items()}}
+        values = [{name: draw() for name, (_, draw) in fields.items()} for _ in range(4)]
+        typed = [json.dumps(as_typed(rng, value) | {"unlisted": 1}) for value in values]
+        shown = shown_for(typed, schema=schema)
+        assert [one.keys() for one in shown] == [value.keys() for value in values]
+
+
+@pytest.mark.parametrize(
+    ("form", "given", "shown"),
+    [
+        ({"choices": ["a", "b"], "multi_label": True}, ["b, a", "none"], [["a", "b"], []]),
+        ({"schema": {"enum": ["yes", "no"]}}, ["yes"], ["yes"]),
+        ({"schema": datetime.datetime}, ["2025-03-04 09:30"], ["2025-03-04T09:30:00"]),
+        (
+            {"schema": {"type": "string", "format": "date-time"}},
+            ["2025-03-04 09:30:00"],
+            ["2025-03-04T09:30:00"],
+        ),
+    ],
+)
+def test_the_grammar_takes_examples_that_are_no_objects(shown_for, form, given, shown):
+    assert shown_for(given, **form) == shown
 
 
 class Part(pydantic.BaseModel):
@@ -226,7 +282,7 @@ def test_a_rule_that_is_not_sent_is_described_and_checked(server):
     schema = {"type": "string", "pattern": "^INV-", "description": "The number."}
     assert answer(server, '"INV-1"', schema) == "INV-1"
     assert answer(server, '"1"', schema).kind == "invalid_output"
-    assert server.bodies[0]["response_format"]["json_schema"]["schema"] == {
+    assert constraint_in(server.bodies[0])["json"]["properties"]["whole_answer"] == {
         "type": "string",
         "description": 'The number. Must also meet: {"pattern": "^INV-"}',
     }

@@ -36,6 +36,11 @@ is_refused = vllm_function("backend_xgrammar", "has_xgrammar_unsupported_json_fe
 
 def judge(sent):
     """A function that says whether a value may be written, with those arguments of json.dumps."""
+    allows = judge_of_texts(sent)
+    return lambda value, **spelling: allows(json.dumps(value, **{"ensure_ascii": False} | spelling))
+
+
+def judge_of_texts(sent):
     if "grammar" in sent:
         # vLLM compiles Lark with a vocabulary that lets special tokens into strings.
         assert not is_lark(sent["grammar"])
@@ -44,9 +49,8 @@ def judge(sent):
         assert not is_refused(sent["json"])
         compiled = COMPILER.compile_json_schema(json.dumps(sent["json"]), any_whitespace=True)
 
-    def allows(value, **spelling):
+    def allows(text):
         matcher = xgrammar.GrammarMatcher(compiled, terminate_without_stop_token=True)
-        text = json.dumps(value, **{"ensure_ascii": False} | spelling)
         return matcher.accept_string(text) and matcher.is_terminated()
 
     return allows

@@ -192,6 +192,7 @@ class Handler(ModelHandler):
         return failure if self._on_error == "return" else DeadLetter(failure)
 
     def validate_inference_args(self, inference_args: Mapping[str, Any] | None) -> None:
+        self.model_spec = self.model_spec.identified()
         self.model_spec.task(inference_args).check_defaults()
 
     def get_num_bytes(self, batch: Sequence[Any]) -> int:

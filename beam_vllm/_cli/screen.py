@@ -16,6 +16,7 @@ from beam_vllm._cli.flags import as_flags
 from beam_vllm._core import Failure, Record, Row, RowFault, is_local, spell, to_json, to_text
 from beam_vllm._tables.columns import STUDENT
 from beam_vllm._tables.job import TableJob
+from beam_vllm._tasks import control_tokens
 from beam_vllm.io import Stats, row_view, with_errors
 
 _NOT_IN_THE_TABLE = {
@@ -41,7 +42,7 @@ def preview(items: Iterable[Row | Failure], job: TableJob, count: int) -> None:
             text = f"--- would fail: {item.message}"
         else:
             work, prompt = step.prepare(task, item)
-            text = f"--- {item.file}, line {item.line}\n{_show(prompt)}"
+            text = f"--- {item.file}, line {item.line}\n{control_tokens.plain(_show(prompt))}"
             if isinstance(work.request, RowFault):
                 text = f"--- would fail: {work.request.message}"
         with STATUS.hidden():

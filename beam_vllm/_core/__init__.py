@@ -74,5 +74,11 @@ from beam_vllm._core.rows import (
     to_text,
     unused_name,
 )
-from beam_vllm._core.weights import hub_commit, local_fingerprint, vocabulary_fingerprint
+from beam_vllm._core.weights import (
+    hub_commit,
+    local_fingerprint,
+    model_file,
+    model_folder,
+    vocabulary_fingerprint,
+)
 from beam_vllm._core.workers import CORES, in_worker

@@ -7,6 +7,7 @@ import json
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 _WHOLE_BYTES = 16 << 20
 _SAMPLES, _SAMPLE_BYTES = 512, 1024
@@ -50,15 +51,36 @@ def _fingerprint(root: Path, files: list[Path]) -> str:
 
 def hub_commit(name: str, revision: object) -> str:
     """The commit that this machine's Hugging Face cache has for a model. Empty if it has none."""
-    if re.fullmatch(r"[0-9a-f]{40}", revision := str(revision or "main")):
-        return revision[:16]
+    snapshot = _snapshot(name, revision)
+    return snapshot.name[:16] if snapshot else ""
+
+
+def model_file(name: str, revision: object, file: str) -> dict[str, Any]:
+    """Returns one of a model's JSON files, or nothing if this machine does not have it."""
+    try:
+        return dict(json.loads((model_folder(name, revision) / file).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def model_folder(name: str, revision: object) -> Path:
+    """Returns the folder in which a model's files are, if they are on this machine."""
+    folder = Path(name).expanduser()
+    return folder if folder.is_dir() else _snapshot(name, revision) or folder
+
+
+def _snapshot(name: str, revision: object) -> Path | None:
+    """Returns a model's folder in the Hugging Face cache, or None if its commit is not known."""
     cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
     home = os.environ.get("HF_HOME", f"{cache}/huggingface")
     hub = Path(os.environ.get("HF_HUB_CACHE", f"{home}/hub")).expanduser()
+    repository, commit = hub / f"models--{name.replace('/', '--')}", str(revision or "main")
     try:
-        return (hub / f"models--{name.replace('/', '--')}/refs/{revision}").read_text()[:16]
+        if not re.fullmatch(r"[0-9a-f]{40}", commit):
+            commit = (repository / "refs" / commit).read_text()
     except (OSError, ValueError):
-        return ""
+        return None
+    return repository / "snapshots" / commit
 
 
 @functools.lru_cache(maxsize=4096)

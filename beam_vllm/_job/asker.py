@@ -44,7 +44,7 @@ class Asker:
         self._step, self._make_result = step, make_result
         with errors_spelled(step.spelling):
             self._model = model or LoadedModel(step.model)
-            self.task = self._model.spec.task(step.inference_args)
+            self.task = self._model.task(step.inference_args)
             self._models = (
                 Models(step.model, step.inference_args, step.built_at) if step.program else None
             )
@@ -148,7 +148,8 @@ class Asker:
 
     def _finish(self, outcome: Outcome) -> Outcome:
         step, ticket = self._step, outcome.tag
-        recorder, paid, output, failure = step.recorder, outcome.paid_tokens, None, None
+        recorder, paid, failure = step.recorder, outcome.paid_tokens, None
+        output: Any = None
         if not isinstance(outcome.result, RowFault):
             answer = (ticket.element, outcome.result.inference)
             try:

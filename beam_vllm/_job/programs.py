@@ -12,7 +12,7 @@ import os
 import threading
 import traceback
 import weakref
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -68,7 +68,7 @@ class Models:
         self.inference_args = dict(inference_args or {})
         self._own_spec, self._since = spec, since
         model = LoadedModel(spec)
-        self._own = _Entry(model, model.spec.task(inference_args))
+        self._own = _Entry(model, model.task(inference_args))
         self._others: weakref.WeakKeyDictionary[Any, _Entry] = weakref.WeakKeyDictionary()
         self.senders: list[Sender] = []  # One for each client in use.
 
@@ -98,7 +98,7 @@ class Models:
 
         if handler not in self._others:
             model = LoadedModel(spec)
-            self._others[handler] = _Entry(model, model.spec.task(None))
+            self._others[handler] = _Entry(model, model.task(None))
         return self._others[handler]
 
     def _check_room_for(self, model: LoadedModel) -> None:
@@ -133,6 +133,7 @@ class Ask:
     ) -> None:
         saved = item.saved
         self.seed_offset = 0  # Added to any seed, so that a row's several answers differ.
+        self.cell_tags: Collection[str] = ()  # Those that must stay text in the row's requests.
         self.inference_args = models.inference_args
         self.default_max_tokens = models.task(None).default_max_tokens
         self.prompt_tokens = self.completion_tokens = self.steps = 0
@@ -164,7 +165,8 @@ class Ask:
             if self.seed_offset:
                 request = _with_later_seed(changed(request), self.seed_offset, defaults)
             try:
-                prepared = task.prepare(request, keyed=self._save is not None)[0]
+                keyed = self._save is not None
+                prepared = task.prepare(request, keyed=keyed, cell_tags=self.cell_tags)[0]
                 result, attempts = await self._answer(task, prepared, handler)
             except RowFault as fault:
                 result = fault
@@ -180,7 +182,7 @@ class Ask:
     async def measure(self, request: Any, handler: Any = None) -> Length | None:
         """The request's `prompt` tokens and the model's `context`, if the engine can count."""
         with self._ending_the_job_on_error(), contextlib.suppress(RowFault):
-            prepared = self._models.task(handler).prepare(request)[0]
+            prepared = self._models.task(handler).prepare(request, cell_tags=self.cell_tags)[0]
             return await self._models.sender(handler).measure(prepared)
         return None
 

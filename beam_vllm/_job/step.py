@@ -27,7 +27,7 @@ from beam_vllm._core import (
 from beam_vllm._job.checkpoint import element_key, identity_of, owner_of
 from beam_vllm._job.programs import Program
 from beam_vllm._job.saved import URL_SETTING, WEIGHTS_SETTING, Saved
-from beam_vllm._tasks import ModelSpec, PreparedRequest, Task, digest, seconds
+from beam_vllm._tasks import LoadedModel, ModelSpec, PreparedRequest, Task, digest, seconds
 from beam_vllm.engines import Endpoint
 
 
@@ -86,7 +86,7 @@ class Step:
 
     def task(self) -> Task:
         with errors_spelled(self.spelling):
-            return self.model.with_template().task(self.inference_args)
+            return LoadedModel(self.model).task(self.inference_args)
 
     def settings(self, task: Task) -> dict[str, str]:
         """A digest of each, by which a rerun can say why saved answers do not fit it."""
@@ -131,7 +131,7 @@ class Step:
 
 def make_step(model: ModelSpec, **given: Any) -> Step:
     """Checks `Generate`'s arguments, which are the step's fields."""
-    step = Step(model, **given)
+    step = Step(model := model.identified(), **given)
     if step.request_fn is not None and not callable(step.request_fn):
         raise must_be("request_fn", "a function", step.request_fn)
     if step.program is not None:

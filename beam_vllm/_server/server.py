@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import os
+import re
 import threading
 import time
 import urllib.request
@@ -15,9 +16,12 @@ import httpx2
 
 from beam_vllm._core import LOG, EngineError, describe, setting
 from beam_vllm._server.locks import Access
+from beam_vllm.engines import OLDEST_VLLM
 
 # A server that never answered is more likely a wrong URL than an outage.
 _FIRST_CONTACT_SECONDS = 10
+_GLANCE_SECONDS = 5
+_NOT_READY = (502, 503, 504)
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,23 @@ class Address:
                 return int(http.get(f"{self.base_url}/models").json()["data"][0]["max_model_len"])
         except (httpx2.TransportError, ValueError, LookupError, TypeError):
             return None
+
+    def is_vllm(self) -> bool | None:
+        """Whether its list of models says that it is a vLLM. None if it does not answer now."""
+        try:
+            with self.http(timeout=_GLANCE_SECONDS) as http:
+                listing = http.get(f"{self.base_url}/models")
+                if listing.status_code in _NOT_READY:
+                    return None
+                if {card["owned_by"] for card in listing.json()["data"]} != {"vllm"}:
+                    return False
+                version = re.search(r'"(\d+)\.(\d+)\.\d', http.get(f"{self.origin}/version").text)
+        except httpx2.TransportError:
+            return None
+        except (ValueError, LookupError, TypeError):
+            return False
+        # An older one would ignore today's fields, but it does obey OpenAI's.
+        return not version or (int(version[1]), int(version[2])) >= OLDEST_VLLM
 
 
 def _is_loopback(host: str) -> bool:
@@ -206,4 +227,4 @@ class Remote(Server):
 
     def is_healthy(self, status: int) -> bool:
         # Not every server lists its models, and not every key may ask.
-        return status not in (502, 503, 504)
+        return status not in _NOT_READY

@@ -37,9 +37,10 @@ class Embedder:
             raise ConfigError(f"{setting('embedder')} must be a handler for embeddings.")
         self._builder, self._examples, self._keeps_vectors = builder, examples, keeps_vectors
         self._known: dict[str, np.ndarray] = {}  # The examples and the student need the same texts.
+        model = model.identified()
         can_truncate = model.engine.takes("embeddings", "truncate_prompt_tokens")
         self.step = make_step(
-            replace(model, table=TableOptions()),
+            replace(model, table=TableOptions(add_prefix=True)),
             request_fn=functools.partial(_text_to_embed, builder),
             inference_args={"truncate_prompt_tokens": -1} if can_truncate else None,
             **options,

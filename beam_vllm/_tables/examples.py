@@ -19,7 +19,6 @@ from beam_vllm._core import (
     did_you_mean,
     must_be,
     setting,
-    to_text,
 )
 from beam_vllm._tables import ngrams
 from beam_vllm._tables.columns import field_paths
@@ -45,11 +44,6 @@ class Example(NamedTuple):
     text: str  # What it is compared by.
     prompt: Any
     answer: Any
-
-    @property
-    def reply(self) -> str:
-        """The answer as the model should write it."""
-        return to_text(self.answer)
 
 
 class Examples:
@@ -85,6 +79,7 @@ class Examples:
                 message = message.removeprefix(f"{row.file}, line {row.line}: ")
                 problems.append(f"{place_of(row)}: {message}")
         refuse_rows("examples", problems)
+        self._written = reader.written
         if not self.items:
             named = ", ".join(reader.columns.values())
             raise ConfigError(f"No row of {setting('examples')} has an answer in {named}.")
@@ -100,7 +95,12 @@ class Examples:
 
     def shown_to(self, row: Row) -> list[tuple[Any, str]]:
         """Each one's prompt and reply."""
-        return [(self.items[place].prompt, self.items[place].reply) for place in self.chosen(row)]
+        return [(self.items[place].prompt, self._by_place(place)) for place in self.chosen(row)]
+
+    @functools.cached_property
+    def _by_place(self) -> Callable[[int], str]:
+        """Gives an example's reply, which is worked out when it is first shown."""
+        return functools.cache(lambda place: self._written(self.items[place].answer))
 
     def chosen(self, row: Row) -> tuple[int, ...]:
         """Their places in the table. The most alike comes last, and so stands next to the row."""

@@ -28,11 +28,12 @@ from beam_vllm._core import (
     jsonable,
     plain,
     setting,
+    to_text,
 )
 from beam_vllm._tables.frames import rows_of
 from beam_vllm._tables.schema_types import schema_at, without_null
 from beam_vllm._tables.templates import as_list
-from beam_vllm._tasks import Constraint
+from beam_vllm._tasks import Constraint, as_the_model_writes
 from beam_vllm.io import ReadSettings, read_file
 
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]\d{1,3})?")
@@ -172,6 +173,12 @@ class AnswerReader:
         except Exception as error:  # A model's own validators may raise anything.
             reason = " ".join(describe(error).split())[:300]
             raise ValueError(f"the answer does not fit its form: {reason}") from None
+
+    def written(self, answer: Any) -> str:
+        """Returns a checked answer as the model should write it."""
+        if self._constraint and self._constraint.kind == "json":
+            return as_the_model_writes(answer, self._constraint.value)
+        return to_text(answer)
 
 
 def _label(cell: Any, labels: Sequence[Any]) -> Any:

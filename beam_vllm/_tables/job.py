@@ -86,6 +86,7 @@ class TableJob:
         self.settings, self.spelling, self.is_batch = settings, spelling, batch is not None
         if fallback and (batch or fallback.task_class is not model.task_class):
             raise ConfigError(f"{setting('fallback')} must do the same task, on a table's rows.")
+        model = model.identified()
         options = _table_options(model.task_class.name, settings)
         task = model.task(settings.request_fields)
         self.builder = scan.builder if scan else RequestBuilder(task.name, settings)

@@ -39,7 +39,7 @@ from beam_vllm._tables.templates import (
     why_lacking,
     without_nulls,
 )
-from beam_vllm._tasks import image_format
+from beam_vllm._tasks import control_tokens, image_format
 
 _CHAT_TASKS = ("chat", "classify")
 _BETWEEN_EXAMPLES = "\n\n"
@@ -65,8 +65,9 @@ class RequestBuilder:
         prompt, system, image = settings.prompt, settings.system, settings.image
         images = [image] if isinstance(image, str) else image or ()
         self._task, self._choices = task, settings.request_fields.get("choices")
-        self.prompt = None if prompt is None else Template("prompt", prompt)
-        self._system = None if system is None else Template("system", system)
+        marks_tags = task not in ("embeddings", "rerank")
+        self.prompt = None if prompt is None else Template("prompt", prompt, marks_tags=marks_tags)
+        self._system = None if system is None else Template("system", system, marks_tags=marks_tags)
         self._images = [Template("image", text) for text in images]
         self._query = None if settings.query is None else Template("query", settings.query)
         self._templates = [t for t in (self.prompt, self._system, *self._images, self._query) if t]
@@ -281,16 +282,15 @@ class RequestBuilder:
             turns = _turns(prompt)
             start = int(turns[0].get("role") in _INSTRUCTING_ROLES)
             shown = (
-                turn
-                for asked, reply in examples
-                for turn in (*_turns(asked), {"role": "assistant", "content": reply})
+                turn for asked, reply in examples for turn in (*_turns(asked), _answer_turn(reply))
             )
             return [*turns[:start], *shown, *turns[start:]]
         if not all(isinstance(text, str) for text in (prompt, *(asked for asked, _ in examples))):
             raise row_fault(row, f"{setting('examples')} can be added only to a text")
+        replies = [(asked, control_tokens.marked(reply)) for asked, reply in examples]
         texts = (
             asked + reply if asked[-1].isspace() or reply[:1].isspace() else f"{asked} {reply}"
-            for asked, reply in examples
+            for asked, reply in replies
         )
         return _BETWEEN_EXAMPLES.join([*texts, prompt])
 
@@ -357,8 +357,8 @@ class RequestBuilder:
         turns = as_conversation(cell)
 
         if fold(name) == "messages" and (turns or cell_text(cell).lstrip().startswith("[")):
-            return without_nulls(turns) if turns else _list_in(row, name) or None
-        return turns
+            turns = without_nulls(turns) if turns else _list_in(row, name) or None
+        return turns and [control_tokens.marked_turn(turn) for turn in turns]
 
     def _text_of(self, row: Row) -> Any:
         if (name := self._sole_field(row)) is not None:
@@ -369,7 +369,8 @@ class RequestBuilder:
                 raise row_fault(row, f"{name!r} holds an object, and not text or messages")
             if cell == [] or not (text := cell_text(cell)).strip():
                 raise row_fault(row, f"the contents of {name!r} are empty")
-            return text
+            # A completion's whole prompt may have been put in the model's chat format on purpose.
+            return control_tokens.marked(text) if self._task in _CHAT_TASKS else text
         assert self.prompt
         if any(map(str.strip, texts := self.prompt.texts_in(row))):
             return self.prompt.fill(texts)
@@ -399,6 +400,10 @@ class RequestBuilder:
 
 def _turns(prompt: Any) -> Any:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def _answer_turn(reply: str) -> Any:
+    return control_tokens.marked_turn({"role": "assistant", "content": reply})
 
 
 def _is_filled(cell: Any) -> bool:

@@ -34,7 +34,7 @@ from beam_vllm._tables.examples import Examples
 from beam_vllm._tables.requests import RequestBuilder, row_fault
 from beam_vllm._tables.settings import TableSettings
 from beam_vllm._tables.templates import Template, look_up
-from beam_vllm._tasks import Length, positive_int, written_schema
+from beam_vllm._tasks import Length, control_tokens, positive_int, written_schema
 from beam_vllm.programs import reask, vote
 
 _COMBINE_PROMPT = (
@@ -60,7 +60,9 @@ class TableProgram:
     ) -> None:
         self._task, self._builder, self._examples = task, builder, examples
         self._reask, self._vote, self._too_long = settings.reask, settings.vote, settings.too_long
-        self._combine = Template("combine_prompt", settings.combine_prompt or _COMBINE_PROMPT)
+        self._combine = Template(
+            "combine_prompt", settings.combine_prompt or _COMBINE_PROMPT, marks_tags=True
+        )
         if "answers" not in self._combine.fields:
             raise ConfigError(
                 f"{self._combine.setting} must have {{answers}}, where the pieces' answers go."
@@ -161,6 +163,7 @@ class UserProgram:
         row = as_row(element)
         # A vote adds each sample's number to the seed, so rows' seeds must lie far apart.
         ask.seed_offset = (row.sample or 0) * MOST_CALLS
+        ask.cell_tags = set(control_tokens.tags_in(to_text(row)))
         result = await self._program(row.with_cells(row), ask)  # It may change its own copy.
         tokens = {"prompt_tokens": ask.prompt_tokens, "completion_tokens": ask.completion_tokens}
         return ProgramResult(result, tokens)

@@ -14,7 +14,7 @@ from beam_vllm._core import LOG, Failure, Json, Row, cell_text, set_to, setting,
 from beam_vllm._tables.batch import RepeatedIds, is_batch
 from beam_vllm._tables.requests import RequestBuilder
 from beam_vllm._tables.templates import look_up
-from beam_vllm._tasks import Task
+from beam_vllm._tasks import Task, control_tokens
 
 _FIRST_BLOCK_BYTES = 128
 _BLOCK_GROWTH = 8  # A block is this fraction of what precedes it.
@@ -117,7 +117,7 @@ class PromptProfile:
         request = self._builder.unchecked(self._builder.as_stored(row) or row)
         if request is None:
             return self.sizes.append(0)
-        self._add_prompt(to_json([request.prompt, request.choices]))
+        self._add_prompt(control_tokens.unmarked(to_json([request.prompt, request.choices])))
         for name, repeats in self._cells.items():
             text = cell_text(look_up(row, name))
             repeats.add(hash(text), len(text), len(self._hashes))

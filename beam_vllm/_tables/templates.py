@@ -21,6 +21,7 @@ from beam_vllm._core import (
     plain,
     setting,
 )
+from beam_vllm._tasks import control_tokens
 
 BRACES_ADVICE = "For a brace that is only text, double it: {{ or }}."
 
@@ -33,7 +34,10 @@ _STRING_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?<=[}'"])
 
 
 class Template:
-    def __init__(self, name: str, text: Any) -> None:
+    """`marks_tags` is for text that a model continues, in which a cell's tags must stay text."""
+
+    def __init__(self, name: str, text: Any, *, marks_tags: bool = False) -> None:
+        self._marks_tags = marks_tags
         if not isinstance(text, str):
             raise must_be(name, "text", text)
         self.setting = setting(name, given=text)
@@ -66,6 +70,7 @@ class Template:
         return self.fill(self.texts_in(row))
 
     def fill(self, texts: list[str]) -> str:
+        texts = list(map(control_tokens.marked, texts)) if self._marks_tags else texts
         return "".join(map(operator.add, self.literals, [*texts, ""]))
 
 

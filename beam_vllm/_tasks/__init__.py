@@ -1,5 +1,6 @@
 """A request becomes an HTTP body, and a reply becomes a result."""
 
+from beam_vllm._tasks import control_tokens
 from beam_vllm._tasks.constraints import AnyOf, Constraint, read_choices, resolve, written_schema
 from beam_vllm._tasks.model import (
     LoadedModel,
@@ -14,6 +15,7 @@ from beam_vllm._tasks.prompts import image_format
 from beam_vllm._tasks.rerank import Relevance
 from beam_vllm._tasks.results import Classification, Selection, split_reasoning
 from beam_vllm._tasks.session import Outcome, Sender, Session
+from beam_vllm._tasks.spelling import as_the_model_writes
 from beam_vllm._tasks.task import (
     Answer,
     Length,

@@ -11,16 +11,16 @@ from beam_vllm._client import decode
 from beam_vllm._core import LOG, NO_THINKING, EngineError, Json, RowFault, set_to, setting
 from beam_vllm._server import Address
 from beam_vllm._tasks import constraints, continuation, prompts, refusals, thinking
-from beam_vllm._tasks.chat_template import QUESTION, Frame, find_frame, opened_by
+from beam_vllm._tasks.chat_setup import TEMPLATE_FIELDS, ChatSetup, find_setup, has_parser
+from beam_vllm._tasks.chat_template import opened_by
 from beam_vllm._tasks.params import Params
 from beam_vllm._tasks.task import Post, PreparedRequest, Task, encode, tokenize
-from beam_vllm._tasks.text import CUT_OFF, Plan, TextTask, cut_off, validated
-from beam_vllm.engines import Engine, Settings
+from beam_vllm._tasks.text import CUT_OFF, Plan, Reading, TextTask, cut_off, validated
+from beam_vllm.engines import VLLM, Command, Endpoint, Engine, Settings
 
-_TEMPLATE_FIELDS = ("chat_template", "chat_template_kwargs", "reasoning_effort")
-_OUR_SWITCHES = b',"chat_template_kwargs":' + encode(NO_THINKING)
-_UNKNOWN_FRAME = Frame([], [], [], needs_switches=True, lead=[])
-_MOST_FRAMES = 1000
+_FREE_TEXT = Reading(None, None, keep_logprobs=True)
+_UNKNOWN_SETUP = ChatSetup()
+_MOST_SETUPS = 1000
 
 
 class ConversationTask(Task):
@@ -32,16 +32,18 @@ class ConversationTask(Task):
         super().__init__(*args)
         domains = self._settings.media_domains
         self._reader = prompts.MessageReader(system_prompt, domains, self._engine.require)
-        self._changes: list[refusals.Change] = []
 
     def adapt(self, payload: bytes, refusal: RowFault | None = None) -> bytes:
-        if not (refusal or self._changes):
+        changes = self.facts.changes
+        if not (refusal or changes):
             return payload
         body = decode(payload)
-        change = refusals.change_for(refusal.raw or "", body) if refusal else None
-        if change and change not in self._changes:
-            self._changes.append(change)
-        for change in self._changes:
+        given = self._defaults.values | self._defaults.extra_body
+        is_greedy_by_default = self.table is not None and "temperature" not in given
+        change = refusal and refusals.change_for(refusal.raw or "", body, is_greedy_by_default)
+        if change and change not in changes:
+            changes.append(change)
+        for change in changes:
             change(body)
         return payload if body == decode(payload) else encode(body)
 
@@ -104,10 +106,9 @@ class ChatTask(ConversationTask, TextTask):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self._openings: dict[bytes, asyncio.Future[str | None]] = {}
-        self._frames: dict[bytes, Frame] = {}
+        self._unknown_setups: set[bytes] = set()
         self._flags = {**self._added_flags, **self._settings.flags}
         self._has_parser = "reasoning-parser" in self._flags
-        self._ignores_switches = False
 
     def _may_think(self, given: Json, constraint: constraints.Constraint | None) -> bool:
         if constraint and _describes_thinking(constraint):
@@ -122,15 +123,19 @@ class ChatTask(ConversationTask, TextTask):
         # Some models that think on request mark it with special tokens, which vLLM would drop.
         if wanted and self._engine.takes(self.route, "skip_special_tokens"):
             fields.setdefault("skip_special_tokens", False)
-        if not (plan.reading and (constraint := plan.reading.constraint)):
+        constraint = plan.reading and plan.reading.constraint
+        if _is_continued(given) or (constraint and _describes_thinking(constraint)):
             return plan
         # A constraint applies from the first token, which a thinking model does not mean as its
-        # answer. The user may have provided for that, with a parser or in the constraint itself.
-        if self._has_parser or _describes_thinking(constraint) or _is_continued(given):
+        # answer. A reasoning parser holds it back until the thinking is over.
+        if wanted is None and constraint and not self._has_parser:
+            wanted = False
+            if self._engine.takes(self.route, "chat_template_kwargs"):
+                own = given.get("chat_template_kwargs") or {}
+                fields["chat_template_kwargs"] = NO_THINKING | own
+        if wanted is None:
             return plan
-        if wanted is None and self._engine.takes(self.route, "chat_template_kwargs"):
-            fields["chat_template_kwargs"] = NO_THINKING | (given.get("chat_template_kwargs") or {})
-        return plan._replace(reading=plan.reading._replace(thinks=bool(wanted)))
+        return plan._replace(reading=(plan.reading or _FREE_TEXT)._replace(thinks=wanted))
 
     def _body(self, prompt: Any, fields: Json, params: Params) -> Json:
         body = super()._body(prompt, fields, params)
@@ -150,58 +155,65 @@ class ChatTask(ConversationTask, TextTask):
         return replace(request, payload=encode(body))
 
     def needs_probe(self, request: PreparedRequest) -> bool:
-        return _thinks(request) is False and self._frame(request) is None
+        return self._setup(request) is None or super().needs_probe(request)
 
     async def probe(self, request: PreparedRequest, post: Post) -> None:
-        """Finds out whether the template has a switch for thinking, and whether it obeys it."""
-        sent = decode(request.payload)
-        bare = {"model": sent["model"], "messages": QUESTION}
-        setup = bare | {name: sent[name] for name in _TEMPLATE_FIELDS[:2] if name in sent}
-        frame = _UNKNOWN_FRAME
-        for body in (setup, bare):  # Mistral's tokenizer refuses the first.
-            try:
-                frame = await find_frame(post, body)
-                break
-            except RowFault as fault:
-                if "Mistral" not in (fault.raw or ""):
-                    break
-            except (EngineError, LookupError, TypeError):  # The server has no /tokenize after all.
-                break
-        self._ignores_switches |= not frame.needs_switches and "chat_template" not in sent
-        if len(self._frames) > _MOST_FRAMES:
-            self._frames.clear()
-        self._frames[_template_key(request)] = frame
+        await super().probe(request, post)
+        if self._setup(request) is not None:
+            return
+        sent, key = decode(request.payload), _setup_key(request)
+        try:
+            setup = await find_setup(post, sent, _thinks(request))
+        except (RowFault, EngineError, LookupError, TypeError):
+            # The server has no /tokenize after all, or it is down. A later task asks again.
+            self._unknown_setups.add(key)
+            return
+        # vLLM gives gpt-oss a parser by itself, and another's server may have been given one.
+        may_have_parser = isinstance(self._engine, VLLM | Endpoint | Command)
+        if may_have_parser and self._needs_two_requests(request, setup):
+            with contextlib.suppress(EngineError, LookupError, TypeError):
+                setup = setup._replace(has_parser=await has_parser(post, setup.applied(sent)))
+        if len(self.facts.chat_setups) > _MOST_SETUPS:
+            self.facts.chat_setups.clear()
+        self.facts.chat_setups[key] = setup
 
-    def _frame(self, request: PreparedRequest) -> Frame | None:
-        if not self._engine.has_tokenizer:
-            return _UNKNOWN_FRAME
-        return self._frames.get(_template_key(request))
+    def _setup(self, request: PreparedRequest) -> ChatSetup | None:
+        """Returns None if the server is still to be asked."""
+        if not self.facts.has_tokenizer or (key := _setup_key(request)) in self._unknown_setups:
+            return _UNKNOWN_SETUP
+        return self.facts.chat_setups.get(key)
 
-    def adapt(self, payload: bytes, refusal: RowFault | None = None) -> bytes:
-        if self._ignores_switches:  # They would do nothing, and Mistral's tokenizer refuses them.
-            payload = payload.replace(_OUR_SWITCHES, b"", 1)
-        return super().adapt(payload, refusal)
+    def _needs_two_requests(self, request: PreparedRequest, setup: ChatSetup) -> bool:
+        """Whether the model must be asked for its thinking, and then for the answer in its form."""
+        thinks_before_form = _thinks(request) and request.reading.constraint
+        has_parser = self._has_parser or setup.has_parser
+        return bool(thinks_before_form and self.facts.has_tokenizer and not has_parser)
+
+    def as_sent(self, request: PreparedRequest) -> PreparedRequest:
+        request = super().as_sent(request)
+        if not (setup := self._setup(request) or _UNKNOWN_SETUP).fields:
+            return request
+        return replace(request, payload=encode(setup.applied(decode(request.payload))))
 
     def is_in_steps(self, request: PreparedRequest) -> bool:
-        if request.in_steps or (thinks := _thinks(request)) is None:
+        if request.in_steps or _thinks(request) is None:
             return request.in_steps
-        if thinks:
-            return self._engine.has_tokenizer
-        return bool((self._frame(request) or _UNKNOWN_FRAME).lead)
+        setup = self._setup(request) or _UNKNOWN_SETUP
+        return bool(setup.lead) or self._needs_two_requests(request, setup)
 
     async def _ask_in_steps(self, request: PreparedRequest, chat: Json, post: Post) -> bytes:
         if request.in_steps:
             return await TextTask.fetch(self, request, post)
-        if _thinks(request):
-            opened = await self._opening(request, post) or ""
-            return encode(await continuation.answer_after_thinking(post, chat, opened))
-        if self.needs_probe(request):
+        if self._setup(request) is None:
             await self.probe(request, post)
-        lead = (self._frame(request) or _UNKNOWN_FRAME).lead
-        return encode(await continuation.answer_after_lead(post, chat, lead))
+        setup = self._setup(request) or _UNKNOWN_SETUP
+        if not _thinks(request):
+            return encode(await continuation.answer_after_lead(post, chat, setup.lead))
+        opened = await self._opening(request, post) or ""
+        return encode(await continuation.answer_after_thinking(post, chat, opened, setup.marks))
 
     def is_unclear(self, request: PreparedRequest, reply: bytes) -> bool:
-        is_ours_to_split = self._engine.has_tokenizer and not self._has_parser
+        is_ours_to_split = self.facts.has_tokenizer and not self._has_parser
         return is_ours_to_split and bool(thinking.DOUBT.search(reply))
 
     async def clarify(self, request: PreparedRequest, reply: bytes, post: Post) -> bytes:
@@ -221,17 +233,14 @@ class ChatTask(ConversationTask, TextTask):
 
         async def ask() -> str | None:
             body = self._tokenizer_body(request)
-            if effort := fields.get("reasoning_effort"):  # The chat route does the same.
-                implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-                body["chat_template_kwargs"] = implied | body.get("chat_template_kwargs", {})
             try:
                 return await opened_by(post, body["model"], await tokenize(post, body))
             except (RowFault, EngineError, LookupError, TypeError):
                 self._openings.pop(key, None)
                 return None
 
-        fields, key = request.fields or {}, _template_key(request)
-        if _is_continued(fields):
+        key = _setup_key(request)
+        if _is_continued(request.fields or {}):
             return await ask()  # The row's own text ends the prompt.
         if key not in self._openings:
             self._openings[key] = asyncio.ensure_future(ask())
@@ -260,9 +269,10 @@ def _thinks(request: PreparedRequest) -> bool | None:
     return request.reading.thinks if request.reading else None
 
 
-def _template_key(request: PreparedRequest) -> bytes:
-    """Requests with equal keys have their prompts ended alike by the template."""
-    return encode([(request.fields or {}).get(name) for name in _TEMPLATE_FIELDS])
+def _setup_key(request: PreparedRequest) -> bytes:
+    """Requests with equal keys have their prompts ended alike, and want the same of the model."""
+    fields, reading = request.fields or {}, request.reading or _FREE_TEXT
+    return encode([*map(fields.get, TEMPLATE_FIELDS), reading.thinks, not reading.constraint])
 
 
 def _is_continued(fields: Json) -> bool:

@@ -6,57 +6,67 @@ templates drop or rewrite thinking, so the prompt goes to the completions route,
 """
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 from beam_vllm._core import FIELDS, Json
 from beam_vllm._tasks import thinking
 from beam_vllm._tasks.task import Post, tokenizer_body, tokens_used
 
-_FOR_THE_ANSWER = ("structured_outputs", "logprobs", "top_logprobs", "min_tokens")
+_FOR_THE_ANSWER = (
+    "structured_outputs",
+    "response_format",
+    "logprobs",
+    "top_logprobs",
+    "min_tokens",
+)
 _CHAT_ONLY = FIELDS["chat/completions"] - FIELDS["completions"] | {"messages"}
 _MOST_STOPS = 4  # vLLM takes no more. With a rarer mark, the model goes on to a free answer.
 _LONGEST_ANSWER = 8192  # For a server that does not say how long its context is.
 
 
-async def answer_after_lead(post: Post, chat: Json, lead: list[int]) -> Json:
+async def answer_after_lead(post: Post, chat: Json, lead: Sequence[int]) -> Json:
     """The reply to `chat`, with the tokens `lead` between the prompt and the answer."""
     if _needs_chat_route(chat):
         # A template writes a finished turn as it would follow no thinking.
         reply = await post(_continued(chat, ""), None)
     else:
         rendered = await post(tokenizer_body(chat), "/tokenize")
-        reply = await _complete(post, chat, rendered, rendered["tokens"] + lead)
+        reply = await _complete(post, chat, rendered, [*rendered["tokens"], *lead])
     for choice in reply["choices"]:
         thinking.write_down(choice, "")
     return reply
 
 
-async def answer_after_thinking(post: Post, chat: Json, opened: str) -> Json:
+async def answer_after_thinking(post: Post, chat: Json, opened: str, marks: Sequence[str]) -> Json:
     """The reply to `chat`, for which the model first thinks with no constraint.
 
-    `opened` is the mark with which the template opens the thinking, or "".
+    `opened` is the mark with which the template opens the thinking, or "". `marks` are those that
+    the model has special tokens for.
     """
+    likeliest = [opened] if opened else dict.fromkeys([*marks, *thinking.MARKS])
+    closings = [thinking.MARKS[mark] for mark in likeliest][:_MOST_STOPS]
 
     def sample(number: int) -> Json:
         seed = {} if chat.get("seed") is None else {"seed": chat["seed"] + number}
         return {name: value for name, value in chat.items() if name != "n"} | seed
 
     samples = map(sample, range(chat.get("n") or 1))
-    replies = await asyncio.gather(*(_think_then_answer(post, one, opened) for one in samples))
+    steps = (_think_then_answer(post, one, opened, closings) for one in samples)
+    replies = await asyncio.gather(*steps)
     choices = [reply["choices"][0] | {"index": place} for place, reply in enumerate(replies)]
     written = sum(tokens_used(reply)[1] for reply in replies)
     return replies[0] | {"choices": choices, "usage": _usage(tokens_used(replies[0])[0], written)}
 
 
-async def _think_then_answer(post: Post, chat: Json, opened: str) -> Json:
+async def _think_then_answer(post: Post, chat: Json, opened: str, closings: list[str]) -> Json:
     free = {name: value for name, value in chat.items() if name not in _FOR_THE_ANSWER}
-    closings = [thinking.MARKS[opened]] if opened else [*thinking.MARKS.values()][:_MOST_STOPS]
     until_closed = {"stop": closings, "include_stop_str_in_output": True}
     first = await post(free | until_closed | {"return_token_ids": True}, None)
     choice, (read, written) = first["choices"][0], tokens_used(first)
     prompt_ids, thought_ids = first.pop("prompt_token_ids", None), choice.pop("token_ids", None)
     message = choice["message"]
-    is_parsed = bool(message.get("reasoning") or message.get("reasoning_content"))
+    is_parsed = thinking.is_set_apart(message)
     thinking.write_down(choice, opened)
     if chat.get("max_tokens") and written >= chat["max_tokens"]:
         choice["finish_reason"] = "length"
@@ -64,6 +74,7 @@ async def _think_then_answer(post: Post, chat: Json, opened: str) -> Json:
         return first  # Reading it fails the row, or gives the tool calls that it holds.
     rest = chat | ({"max_tokens": chat["max_tokens"] - written} if chat.get("max_tokens") else {})
     thought, closing = _up_to_closing(message.get("content") or "")
+    gap = "" if closing in thinking.SPECIAL_MARKS.values() else "\n\n"
     if is_parsed or not (closing or opened):
         # The server has a reasoning parser of its own, or the model does not think.
         reply = await post(rest, None)
@@ -72,14 +83,15 @@ async def _think_then_answer(post: Post, chat: Json, opened: str) -> Json:
         or not (prompt_ids and thought_ids)
         or closing not in (*closings, "")
     ):
-        reply = await post(_continued(rest, f"{thought}{closing}\n\n"), None)
+        reply = await post(_continued(rest, thought + closing + gap), None)
     else:
         # A model may have ended its turn without closing its thinking.
         ending = "\n\n" if closing else f"\n{thinking.MARKS[opened]}\n\n"
         body = {"model": chat["model"], "prompt": ending, "add_special_tokens": False}
         rendered = await post(body, "/tokenize")
         begun = thought_ids if closing else thought_ids[:-1]
-        reply = await _complete(post, rest, rendered, prompt_ids + begun + rendered["tokens"])
+        prompt = prompt_ids + begun + (rendered["tokens"] if gap else [])
+        reply = await _complete(post, rest, rendered, prompt)
     if not is_parsed and (closing or opened):
         for mark in thinking.MARKS:
             thought = thought.strip().removeprefix(mark)

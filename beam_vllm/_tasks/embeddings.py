@@ -1,14 +1,20 @@
 """Embeddings, and the packing of many rows into one request."""
 
 import binascii
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from beam_vllm._client import decode
-from beam_vllm._core import ConfigError, Json
+from beam_vllm._core import ConfigError, Json, model_file
 from beam_vllm._tasks import prompts
 from beam_vllm._tasks.params import Params
 from beam_vllm._tasks.task import Answer, PreparedRequest, Task, encode, tokens_used
+from beam_vllm.engines import Endpoint, Settings
+
+# The names under which models list their prefixes. An embedder compares texts that are all of one
+# kind, so the prefixes for such tasks come first. Makers advise the query's where there is none.
+_PREFIX_NAMES = ("classification", "sts", "clustering", "query", "document", "passage")
 
 
 class Packing(NamedTuple):
@@ -30,6 +36,12 @@ class PackedTask(Task):
     def lone_payload(self, request: PreparedRequest) -> bytes:
         return self.pack([request])
 
+    def needs_probe(self, request: PreparedRequest) -> bool:
+        return False
+
+    def as_sent(self, request: PreparedRequest) -> PreparedRequest:
+        return request  # These texts have no turns that a cell could end.
+
     def unpack(self, reply: bytes, count: int) -> list[bytes] | None:
         """One reply for each row, or None if they cannot be matched up."""
         name = self._result_field
@@ -49,8 +61,16 @@ class EmbeddingsTask(PackedTask):
     _result_field = "embedding"
 
     def pack(self, requests: Sequence[PreparedRequest]) -> bytes:
-        items = b",".join(request.payload for request in requests)
-        return b'{"input":[' + items + b"]," + requests[0].reading.envelope[1:]
+        packing, items = requests[0].reading, [request.payload for request in requests]
+        if self._prefix and packing.is_text:
+            items = [encode(self._prefix + decode(item)) for item in items]
+        return b'{"input":[' + b",".join(items) + b"]," + packing.envelope[1:]
+
+    @functools.cached_property
+    def _prefix(self) -> str:
+        """It is first read when rows are sent, as the server has downloaded the files by then."""
+        is_wanted = self.table and self.table.add_prefix and not isinstance(self._engine, Endpoint)
+        return _prefix_of(self._settings) if is_wanted else ""
 
     def _plain_prompt(self, prompt: Any) -> Any:
         return prompts.text_or_tokens(prompt)
@@ -80,6 +100,18 @@ class EmbeddingsTask(PackedTask):
         if not (isinstance(vector, list) or self.is_for_table):
             vector = vector.tolist()
         return Answer(vector, *tokens_used(reply))
+
+
+def _prefix_of(settings: Settings) -> str:
+    """Returns what the model's own files say must go before a text, which may be nothing."""
+    model = (settings.model, settings.flags.get("revision"))
+    config = model_file(*model, "config_sentence_transformers.json")
+    listed = config.get("prompts") or model_file(*model, "config.json").get("task_instructions")
+    if not isinstance(listed, dict):
+        return ""
+    prefixes = {name.lower(): text for name, text in listed.items() if isinstance(text, str)}
+    names = (str(config.get("default_prompt_name")).lower(), *_PREFIX_NAMES)
+    return next((prefixes[name] for name in names if name in prefixes), "")
 
 
 def _from_base64(text: str) -> Any:

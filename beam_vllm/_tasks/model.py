@@ -14,6 +14,7 @@ from beam_vllm._client import UNTIL_EXIT, Client, Hold, Limits, client_for
 from beam_vllm._core import (
     LOG,
     ConfigError,
+    EngineError,
     Json,
     brief,
     describe,
@@ -22,7 +23,7 @@ from beam_vllm._core import (
     server_flag,
     setting,
 )
-from beam_vllm._server import Server
+from beam_vllm._server import Server, remote_address
 from beam_vllm._tasks import purposes
 from beam_vllm._tasks.chat import ChatTask
 from beam_vllm._tasks.classify import ClassifyTask
@@ -30,9 +31,9 @@ from beam_vllm._tasks.embeddings import EmbeddingsTask
 from beam_vllm._tasks.params import positive_int, seconds
 from beam_vllm._tasks.rerank import RerankTask
 from beam_vllm._tasks.select import SelectTask
-from beam_vllm._tasks.task import TableOptions, Task
+from beam_vllm._tasks.task import ServerFacts, TableOptions, Task
 from beam_vllm._tasks.text import CompletionsTask
-from beam_vllm.engines import VLLM, Engine, Settings, normalize_flags
+from beam_vllm.engines import VLLM, Endpoint, Engine, Settings, normalize_flags
 
 _TASK_CLASSES: dict[str, type[Task]] = {
     "chat": ChatTask,
@@ -80,6 +81,11 @@ class ModelSpec:
         flags = _without(settings.flags, _FLAGS_OF_ONE_FAMILY)
         return replace(self, settings=replace(settings, flags=flags, adapters={}))
 
+    def identified(self) -> "ModelSpec":
+        """Returns this model, with vLLM's dialect if its `Endpoint` proves to be one."""
+        engine = _identified(self.engine)
+        return self if engine is self.engine else replace(self, engine=engine)
+
     def with_template(self) -> "ModelSpec":
         """For the workers: a launcher may not be able to read the file."""
         if self.template_path is None:
@@ -101,8 +107,16 @@ class LoadedModel:
     """A model on a worker. Once its server has started, it stays up while `hold` lives."""
 
     def __init__(self, spec: ModelSpec, hold: Hold = UNTIL_EXIT) -> None:
-        self.spec, self.hold, self.name = spec.with_template(), hold, spec.settings.model
+        self.spec = spec.identified().with_template()
+        self.hold, self.name = hold, spec.settings.model
+        self._facts = ServerFacts(self.spec.engine.has_tokenizer)
         self._client: Client | None = None
+
+    def task(self, inference_args: Mapping[str, Any] | None) -> Task:
+        """Returns a task that shares what this model's other tasks have found out."""
+        task = self.spec.task(inference_args)
+        task.facts = self._facts
+        return task
 
     def idle_client(self) -> Client:
         """Starts no server."""
@@ -119,6 +133,9 @@ class LoadedModel:
                 address = client.server.connect(since)
                 if is_vllm:
                     purposes.check_routes(spec.settings, address)
+                # Requests that are already made keep OpenAI's dialect, which vLLM obeys too.
+                if spec.engine.is_unidentified and address.is_vllm():
+                    self._facts.has_tokenizer = True
                 spec.task_class.check_server(spec.engine, spec.settings, address)
             self._client = client
         return self._client
@@ -129,6 +146,8 @@ def make_model(
 ) -> ModelSpec:
     """`given` holds the handler's other arguments, by name."""
     task_class, engine = _TASK_CLASSES[task], _engine(given.get("engine"))
+    if task_class.name not in engine.features or given.get("adapters"):
+        engine = _identified(engine)
     settings = _settings(engine, task, model_name, server_flags, given.get("adapters"))
     request_timeout, limits = (
         seconds("request_timeout", given.get("request_timeout")),
@@ -155,6 +174,17 @@ def model_named(given: Any, caller: str, like: ModelSpec | None = None) -> Model
     if not isinstance(given, str | os.PathLike):
         return model_of(given, caller)
     return like.for_fallback(given) if like else make_model("chat", given, None, {})
+
+
+def _identified(engine: Engine) -> Engine:
+    """Asks an `Endpoint` with no dialect what it is. One that does not answer stays as it is."""
+    if not (isinstance(engine, Endpoint) and engine.is_unidentified):
+        return engine
+    try:
+        is_vllm = remote_address(engine.base_url, engine.api_key_env).is_vllm()
+    except EngineError:  # A launcher need not have the key.
+        return engine
+    return engine if is_vllm is None else engine.identified(is_vllm=is_vllm)
 
 
 def _without(flags: Mapping[str, Any], names: tuple[str, ...]) -> Json:

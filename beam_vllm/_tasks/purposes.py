@@ -1,13 +1,10 @@
 """What a model on vLLM can do: from its files before it loads, and from its server's routes."""
 
 import contextlib
-import json
-import os
-from pathlib import Path
 
 import httpx2
 
-from beam_vllm._core import EngineError, server_flag, set_to
+from beam_vllm._core import EngineError, model_file, model_folder, server_flag, set_to
 from beam_vllm._server import Address
 from beam_vllm.engines import Settings
 
@@ -22,14 +19,14 @@ def check_files(settings: Settings) -> None:
     """Refuses only what is sure to fail, and only if the files are on this machine."""
     if any(name.startswith(_OVERRIDES) for name in settings.flags):
         return
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        folder = _folder(settings)
-        config = json.loads((folder / "config.json").read_bytes())
+    with contextlib.suppress(OSError, LookupError, TypeError):
+        model = (settings.model, settings.flags.get("revision"))
+        config = model_file(*model, "config.json")
         architecture = config["architectures"][0]
         if architecture.endswith("ForSequenceClassification"):
             labels = len(config.get("id2label", ())) or config.get("num_labels")
             _check(settings, ["rerank"] if labels == 1 else [])
-        elif (folder / "1_Pooling").is_dir():
+        elif (model_folder(*model) / "1_Pooling").is_dir():
             _check(settings, ["embed"])
         elif architecture.endswith(("ForCausalLM", "LMHeadModel")):
             _check(settings, ["generate", "embed"])
@@ -45,17 +42,6 @@ def check_routes(settings: Settings, address: Address) -> None:
         ]
         if able:  # An embedding model can score too, but only by the likeness of two vectors.
             _check(settings, [one for one in able if one != "rerank" or "embed" not in able])
-
-
-def _folder(settings: Settings) -> Path:
-    if os.path.isdir(settings.model):
-        return Path(settings.model)
-    cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
-    home = os.environ.get("HF_HOME", f"{cache}/huggingface")
-    hub = Path(os.environ.get("HF_HUB_CACHE", f"{home}/hub")).expanduser()
-    repository = hub / f"models--{settings.model.replace('/', '--')}"
-    commit = (repository / "refs" / settings.flags.get("revision", "main")).read_text()
-    return repository / "snapshots" / commit
 
 
 def _check(settings: Settings, able: list[str]) -> None:

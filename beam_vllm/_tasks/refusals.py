@@ -12,11 +12,15 @@ _NO_SYSTEM = re.compile(
     r"(system|developer) (role|message|prompt|instruction)s? (is |are )?not (supported|enabled)",
     re.I,
 )
+_NO_TEMPERATURE = re.compile(r"temperature\W.{0,20}(not support|unsupported|deprecated)", re.I)
 
 
-def change_for(refusal: str, body: Json) -> Change | None:
+def change_for(refusal: str, body: Json, is_greedy_by_default: bool) -> Change | None:
+    """Returns the change that would meet a refusal. A temperature that the user set is kept."""
     if "not supported for Mistral tokenizers" in refusal:
-        return _drop_no_thinking
+        return _drop_switches
+    if is_greedy_by_default and _NO_TEMPERATURE.search(refusal):
+        return _drop_temperature
     if "max_completion_tokens" in refusal and re.search("unsupported|not supported", refusal, re.I):
         return _rename_max_tokens
     roles = [message["role"] for message in body["messages"]]
@@ -26,11 +30,16 @@ def change_for(refusal: str, body: Json) -> Change | None:
     return None
 
 
-def _drop_no_thinking(body: Json) -> None:
+def _drop_switches(body: Json) -> None:
     """Mistral's tokenizer has no template, so it takes no switches for one."""
-    switches = body.get("chat_template_kwargs") or {}
-    if switches.items() <= NO_THINKING.items():
+    if (body.get("chat_template_kwargs") or {}).keys() <= NO_THINKING.keys():
         body.pop("chat_template_kwargs", None)
+
+
+def _drop_temperature(body: Json) -> None:
+    """Hosted reasoning models take no temperature but their own."""
+    if body.get("temperature") == 0:
+        del body["temperature"]
 
 
 def _rename_max_tokens(body: Json) -> None:

@@ -63,6 +63,8 @@ class Sender:
         task = self.task
         if task.needs_probe(request):
             self.client.spawn(task.probe(request, self._aside(request))).result()
+        if (final := task.as_sent(request)) is not request:
+            request, payload = final, final.payload
         if self._has_passed_trial or not task.needs_trial(request):
             return self._start(request, on_done, payload, fields)
         if self._trial_reply:  # A program's other rows must not each pay for the same lesson.
@@ -111,8 +113,14 @@ class Sender:
 
     async def measure(self, request: PreparedRequest) -> Length | None:
         """For a caller with a loop of its own."""
-        steps = self.task.measure(self.task.rendered(request), self._aside(request))
-        return await asyncio.wrap_future(self.client.spawn(steps))
+        task, request, post = self.task, self.task.rendered(request), self._aside(request)
+
+        async def steps() -> Length | None:
+            if task.needs_probe(request):
+                await task.probe(request, post)
+            return await task.measure(task.as_sent(request), post)
+
+        return await asyncio.wrap_future(self.client.spawn(steps()))
 
     def _aside(self, request: PreparedRequest) -> Post:
         """For questions about a request, which do not count as attempts at it."""

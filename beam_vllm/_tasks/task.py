@@ -6,8 +6,8 @@ import hashlib
 import itertools
 import json
 import operator
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import orjson
@@ -29,6 +29,7 @@ from beam_vllm._core import (
     setting,
 )
 from beam_vllm._server import Address
+from beam_vllm._tasks import control_tokens
 from beam_vllm._tasks.constraints import Constraint, answer_schema
 from beam_vllm._tasks.forms import with_form
 from beam_vllm._tasks.params import Params
@@ -42,6 +43,7 @@ _TOKENIZER_FIELDS = frozenset(
 )
 # The standard library's spelling of JSON stays the same from version to version.
 _STABLE_JSON = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False)
+_MOST_TAGS = 100_000
 MOST_IDS = 128  # vLLM's limit for one request.
 NEXT_TOKEN = {"max_tokens": 1, "temperature": 0, "return_tokens_as_token_ids": True}
 
@@ -67,6 +69,17 @@ class TableOptions(NamedTuple):
     show_form: bool = True
     confidence: bool = False
     greedy: bool = True  # Temperature 0, unless the request has sampling settings of its own.
+    add_prefix: bool = False  # Whether a text to embed gets the prefix that the model's files name.
+
+
+@dataclass
+class ServerFacts:
+    """What a running server has shown about itself. The tasks of one loaded model share it."""
+
+    has_tokenizer: bool
+    is_token: dict[str, bool] = field(default_factory=dict)  # For each tag that a cell has held.
+    chat_setups: dict[bytes, Any] = field(default_factory=dict)
+    changes: list[Callable[[Json], None]] = field(default_factory=list)  # After its refusals.
 
 
 class Answer(NamedTuple):
@@ -106,6 +119,8 @@ class Task:
             raise must_be("inference_args", "a dict", inference_args)
         self._engine, self._settings = engine, settings
         self._model = engine.served_name(settings)
+        self.facts = ServerFacts(engine.has_tokenizer)
+        self._can_check_tags = True
         self._known = self._known_names()
         defaults = Params(options=Options(timeout=request_timeout))
         self._defaults = defaults.overridden(inference_args or {}, self._known)
@@ -138,14 +153,22 @@ class Task:
         probe = encode(self._engine.translate(self.route, body))
         return Caller(self.route, probe, since)
 
-    def prepare(self, request: Any, *, keyed: bool = False) -> tuple[PreparedRequest, Any]:
-        """Also gives the prompt as it is sent. Raises RowFault, whatever is wrong with the row."""
+    def prepare(
+        self, request: Any, *, keyed: bool = False, cell_tags: Collection[str] = ()
+    ) -> tuple[PreparedRequest, Any]:
+        """Also gives the prompt as it is sent. Raises RowFault, whatever is wrong with the row.
+
+        `cell_tags` are those of a program's row, which must stay text in a conversation.
+        """
         try:
             params = self._defaults
             if isinstance(request, Request):
                 params = self._params_of(request)
                 request = request.prompt
-            prompt = shown = self._plain_prompt(request)
+            prompt = self._plain_prompt(request)
+            if cell_tags and isinstance(prompt[0], dict):
+                prompt = [control_tokens.marked_turn(turn, cell_tags) for turn in prompt]
+            shown = prompt
             if self.table:
                 shown = self._question_in(prompt, params)
             form = self._form(params)
@@ -179,10 +202,26 @@ class Task:
 
     def needs_probe(self, request: PreparedRequest) -> bool:
         """Whether `probe` must ask the server something before this request can be sent."""
-        return False
+        return bool(self._new_tags(request))
 
     async def probe(self, request: PreparedRequest, post: Post) -> None:
-        raise NotImplementedError
+        if not (tags := self._new_tags(request)):
+            return
+        if len(self.facts.is_token) > _MOST_TAGS:
+            self.facts.is_token.clear()
+            tags = self._new_tags(request)
+        try:
+            tokens = await single_tokens(post, self._model, tags)
+            self.facts.is_token.update({tag: tag in tokens for tag in tags})
+        except (RowFault, EngineError):  # The server has no /tokenize after all.
+            self._can_check_tags = False
+
+    def as_sent(self, request: PreparedRequest) -> PreparedRequest:
+        """Returns the request with what `probe` has found, or itself if that changes nothing."""
+        if not control_tokens.has_marks(request.payload):
+            return request
+        payload = control_tokens.broken_up(request.payload, self.facts.is_token.get)
+        return replace(request, payload=payload)
 
     def needs_trial(self, request: PreparedRequest) -> bool:
         """Whether a first reply must satisfy `passes_trial` before more are paid for."""
@@ -209,7 +248,8 @@ class Task:
 
     def read(self, request: PreparedRequest, reply: bytes) -> Answer | RowFault:
         try:
-            decoded = decode(reply)
+            is_marked = control_tokens.has_marks(request.payload)
+            decoded = decode(control_tokens.mended(reply) if is_marked else reply)
             self._engine.normalize_reply(self.route, request.fields or {}, decoded)
             return self._read(request, decoded)
         except RowFault as fault:
@@ -225,7 +265,7 @@ class Task:
 
     async def measure(self, request: PreparedRequest, post: Post) -> Length | None:
         """By the engine's own tokenizer. None if it offers none."""
-        if not self._engine.has_tokenizer:
+        if not self.facts.has_tokenizer:
             return None
         try:
             reply = await post(self._tokenizer_body(request), "/tokenize")
@@ -247,6 +287,14 @@ class Task:
 
     def answer_schema(self) -> Json | None:
         return answer_schema(self._defaults.constraint)
+
+    def _new_tags(self, request: PreparedRequest) -> set[str]:
+        """Returns the tags in the request's cells that the tokenizer has not been asked about."""
+        can_ask = self.facts.has_tokenizer and self._can_check_tags
+        if not (can_ask and control_tokens.has_marks(request.payload)):
+            return set()
+        tags = control_tokens.marked_tags(request.payload)
+        return {tag for tag in tags if tag not in self.facts.is_token}
 
     def _tokenizer_body(self, request: PreparedRequest) -> Json:
         return tokenizer_body(decode(self.adapt(request.payload)))
@@ -333,7 +381,7 @@ def digest(value: Any) -> str:
 
 
 def _canonical(value: Any) -> str:
-    return _STABLE_JSON.encode(decode(encode(value)))
+    return _STABLE_JSON.encode(decode(control_tokens.unmarked(encode(value))))
 
 
 def _hash(text: str) -> str:
@@ -369,11 +417,22 @@ def tokens_used(reply: Json) -> tuple[int, int]:
 
 def tokenizer_body(body: Json) -> Json:
     """The part of a request that decides its prompt's tokens."""
-    return {name: body[name] for name in body.keys() & _TOKENIZER_FIELDS}
+    part = {name: body[name] for name in body.keys() & _TOKENIZER_FIELDS}
+    if effort := body.get("reasoning_effort"):  # The chat route tells the template the same.
+        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        part["chat_template_kwargs"] = implied | (part.get("chat_template_kwargs") or {})
+    return part
 
 
 async def tokenize(post: Post, body: Json) -> list[int]:
     return list((await post(body, "/tokenize"))["tokens"])
+
+
+async def single_tokens(post: Post, model: str, texts: Collection[str]) -> set[str]:
+    """Returns those of the texts that the server's tokenizer reads as one token."""
+    body = {"model": model, "prompt": "\n".join(sorted(texts)), "add_special_tokens": False}
+    reply = await post(body | {"return_token_strs": True}, "/tokenize")
+    return set(texts).intersection(reply.get("token_strs") or ())
 
 
 async def next_logprobs(

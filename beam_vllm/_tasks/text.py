@@ -48,7 +48,7 @@ class Reading(NamedTuple):
     constraint: constraints.Constraint | None
     keep: int | None  # For best_of: how many of the samples.
     keep_logprobs: bool
-    # Whether a chat model thinks before its constrained answer. None leaves that to the server.
+    # Whether a chat model thinks before its answer. None leaves that to the server.
     thinks: bool | None = None
 
 
@@ -86,7 +86,8 @@ class TextTask(Task):
     def needs_trial(self, request: PreparedRequest) -> bool:
         # The engines that we know by name all give logprobs, or refuse to be asked for them.
         is_foreign = isinstance(self._engine, Endpoint | Command)
-        return bool(is_foreign and self.table and self.table.confidence and request.reading)
+        has_form = request.reading and request.reading.constraint
+        return bool(is_foreign and self.table and self.table.confidence and has_form)
 
     def passes_trial(self, reply: bytes) -> bool:
         choice = (decode(reply).get("choices") or [{}])[0]

@@ -7,13 +7,19 @@ from typing import Any
 
 from beam_vllm._core import NO_THINKING, Json
 
-MARKS = {
-    "<think>": "</think>",
+# The marks that open and close thinking. These are special tokens, which a reply may leave out, and
+# the answer follows them at once. They are Mistral's, Gemma 4's, Muse's and Inkling's.
+SPECIAL_MARKS = {
     "[THINK]": "[/THINK]",
-    "<seed:think>": "</seed:think>",
     "<|channel>thought": "<channel|>",
-    "◁think▷": "◁/think▷",
+    "to=self<|message|>": "<|eom|><|start|>assistant to=user<|message|>",
+    "<|content_thinking|>": "<|end_message|><|message_model|><|content_text|>",
 }
+MARKS = {"<think>": "</think>", "<seed:think>": "</seed:think>", "◁think▷": "◁/think▷"}
+MARKS |= SPECIAL_MARKS
+# Where special tokens are kept, Muse and Inkling put these around an answer.
+_ANSWER_HEAD = re.compile(r"\s*(to=user<\|message\|>|<\|content_text\|>)")
+_ANSWER_END = "<|end_message|>"
 _CLOSING = "|".join(map(re.escape, MARKS.values()))
 _OPENING = re.compile(rf"\s*({'|'.join(map(re.escape, MARKS))})")
 _ANY_MARK = re.compile("|".join(map(re.escape, [*MARKS, *MARKS.values()])))
@@ -37,8 +43,20 @@ def is_wanted(given: Json, server_flags: Mapping[str, Any]) -> bool | None:
     return found[1].lower() == "true" if found else None
 
 
+def is_set_apart(message: Json) -> bool:
+    """Whether the server has put the thinking in a field of its own."""
+    return bool(message.get("reasoning") or message.get("reasoning_content"))
+
+
 def split_reasoning(message: Any) -> tuple[str | None, str]:
     """A chat message's thinking, and its answer."""
+    reasoning, text = _split(message)
+    if head := _ANSWER_HEAD.match(text):
+        text = text[head.end() :]
+    return reasoning, text.removesuffix(_ANSWER_END)
+
+
+def _split(message: Any) -> tuple[str | None, str]:
     content, extra = message.content or "", getattr(message, "model_extra", None) or {}
     if reasoning := extra.get("reasoning") or extra.get("reasoning_content"):
         return reasoning, content

@@ -22,6 +22,6 @@ from beam_vllm.engines._llama_cpp import LlamaCpp
 from beam_vllm.engines._other_servers import Command, Endpoint
 from beam_vllm.engines._sglang import SGLang
 from beam_vllm.engines._spyre import Spyre
-from beam_vllm.engines._vllm import VLLM, Aphrodite
+from beam_vllm.engines._vllm import OLDEST_VLLM, VLLM, Aphrodite
 
 __all__ = ["VLLM", "Aphrodite", "Command", "Endpoint", "LightLLM", "LlamaCpp", "SGLang", "Spyre"]

@@ -91,6 +91,7 @@ class Engine:
     """What this engine can do. Anything else is refused by name."""
 
     has_tokenizer = False  # Whether it serves vLLM's /tokenize.
+    is_unidentified = False  # Whether only the running server can say which engine it is.
     has_base64 = True  # Whether it can be asked for embeddings in base64.
 
     _fields: Mapping[Route, frozenset[str]] = FIELDS

@@ -1,13 +1,16 @@
 """Servers that the user describes: one that is already running, or any command that starts one."""
 
+import copy
 import os
 import re
 from collections.abc import Mapping, Sequence
+from typing import Self
 from urllib.parse import urlsplit
 
 from beam_vllm._core import ConfigError, Json, Route, brief, set_to, setting
 from beam_vllm.engines._base import PORT, SOCKET, Engine, Launch, Settings, to_argv
 from beam_vllm.engines._translation import OpenAIDialect
+from beam_vllm.engines._vllm import VLLM
 
 _SLOTS = 256
 
@@ -17,10 +20,21 @@ class DelegatingEngine(Engine):
         super().__init__(python=python)
         if not isinstance(dialect, Engine | None):
             raise ConfigError("dialect must be an engine, such as beam_vllm.engines.VLLM().")
-        self._dialect = dialect or _UnknownServer(type(self).__name__)
-        self.features = self._dialect.features - {"chat_template"}
-        self.has_tokenizer = self._dialect.has_tokenizer
-        self.has_base64 = self._dialect.has_base64
+        self._speak(dialect or _UnknownServer(type(self).__name__))
+        self.is_unidentified = dialect is None
+
+    def _speak(self, dialect: Engine) -> None:
+        self._dialect = dialect
+        self.features = dialect.features - {"chat_template"}
+        self.has_tokenizer, self.has_base64 = dialect.has_tokenizer, dialect.has_base64
+
+    def identified(self, *, is_vllm: bool) -> Self:
+        """Returns a copy that knows whether its server is a vLLM."""
+        known = copy.copy(self)
+        known.is_unidentified = False
+        if is_vllm:
+            known._speak(VLLM())  # noqa: SLF001
+        return known
 
     def reads_from_cache(self, settings: Settings) -> bool:
         return self._dialect.reads_from_cache(settings)
@@ -61,7 +75,8 @@ class Endpoint(DelegatingEngine):
         base_url: As for openai's client, such as "http://localhost:8000/v1".
         api_key_env: The name of the environment variable that holds the key on the workers.
         dialect: The engine behind the URL, such as `VLLM()`. It decides which fields are
-            allowed and what they are called. The default is OpenAI's own API.
+            allowed and what they are called. By default a vLLM is known by its list of models, and
+            any other server gets OpenAI's own API.
         same_as: Another URL that served this very model. Answers saved from it are then reused.
     """
 

@@ -15,6 +15,9 @@ _NOT_THE_USERS = frozenset(
     {"model", "prompt", "messages", "input", "stream", "stream_options", "encoding_format"}
     | {"best_of", "max_completion_tokens", "response_format"}
 )
+_WRAPPER_FIELD = "whole_answer"
+_IN_WRAPPER = re.compile(rf'\s*(?:```\w*\s*)?\{{\s*"{_WRAPPER_FIELD}"\s*:(.*)\}}[\s`]*', re.DOTALL)
+_FOR_THE_ROOT = ("$schema", "$id", "$defs", "definitions")
 
 
 def names(text: str) -> frozenset[str]:
@@ -103,8 +106,46 @@ class OpenAIDialect(Engine):
         if constraint := body.pop("structured_outputs", None):
             if route != "chat/completions":
                 raise self._refusal("schema for completions")
+            if _needs_wrapper(constraint):
+                constraint = constraint | {"json": _wrapped(constraint["json"])}
             body["response_format"] = response_format(constraint)
         return body
+
+    def normalize_reply(self, route: Route, asked: Json, reply: Json) -> None:
+        if not _needs_wrapper(asked.get("structured_outputs") or {}):
+            return
+        # The value keeps its spelling, by which its tokens' logprobs are found. A server that
+        # ignores the format gives it with no wrapper.
+        for message in (choice.get("message") or {} for choice in reply.get("choices", ())):
+            content = message.get("content")
+            if isinstance(content, str) and (found := _IN_WRAPPER.fullmatch(content)):
+                message["content"] = found[1].strip()
+
+
+def _needs_wrapper(constraint: Json) -> bool:
+    """OpenAI refuses a schema whose root is not an object."""
+    schema = constraint.get("json")
+    return isinstance(schema, dict) and schema.get("type") != "object"
+
+
+def _wrapped(schema: Json) -> Json:
+    """Returns the schema of an object whose one field has this schema."""
+
+    def moved(part: Any) -> Any:
+        if isinstance(part, list):
+            return list(map(moved, part))
+        if not isinstance(part, dict):
+            return part
+        part = {key: moved(value) for key, value in part.items()}
+        ref = part.get("$ref")
+        if isinstance(ref, str) and re.match(r"#($|/(?!(\$defs|definitions)/))", ref):
+            part["$ref"] = f"#/properties/{_WRAPPER_FIELD}{ref[1:]}"
+        return part
+
+    inner = moved(schema)
+    outer = {key: inner.pop(key) for key in _FOR_THE_ROOT if key in inner}
+    fields = {"properties": {_WRAPPER_FIELD: inner}, "required": [_WRAPPER_FIELD]}
+    return {"type": "object", **fields, "additionalProperties": False, **outer}
 
 
 def response_format(constraint: Json) -> Json:

@@ -56,7 +56,7 @@ _BATCH_FLAGS = frozenset(
 )
 _PRINT_VERSION = "import importlib.metadata as m, sys; print(m.version(sys.argv[1]))"
 _FIELDS = {route: fields - {"watermarking"} for route, fields in FIELDS.items()}
-_OLDEST, _CURRENT = (0, 23), (0, 32)
+OLDEST_VLLM, _CURRENT = (0, 23), (0, 32)
 # The oldest release would ignore these. Classify needs logprob_token_ids.
 _ONLY_IN_CURRENT = frozenset(
     {"bad_words", "classify", "ec_transfer_params", "logprob_token_ids", "padding"}
@@ -120,10 +120,11 @@ class VLLM(Engine):
         return has_cache and reads and "logprobs-mode" not in flags
 
     def launch(self, settings: Settings) -> Launch:
-        if self._is_older_than(_OLDEST):
+        if self._is_older_than(OLDEST_VLLM):
             raise ConfigError(
                 f"{self._interpreter} has {self!r}, and the oldest that works is "
-                f"{_OLDEST[0]}.{_OLDEST[1]}. Upgrade it, or start it with a Command engine."
+                f"{OLDEST_VLLM[0]}.{OLDEST_VLLM[1]}. Upgrade it, or start it with a Command "
+                "engine."
             )
         gpus = usable(settings)
         replicas = self._replicas(settings, len(gpus))

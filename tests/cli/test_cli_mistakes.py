@@ -3,7 +3,7 @@ import pathlib
 
 import pytest
 
-from tests.support import main
+from tests.support import main, write_jsonl
 
 REVIEWS = "--input reviews.csv --prompt '{review}'"
 
@@ -82,6 +82,14 @@ def test_a_bad_file_is_explained_before_anything_starts(run, server, name, conte
     status, _, err = run(f"--input {name}")
     assert expected in err
     assert (status, server.bodies) == (2, [])
+
+
+def test_a_program_is_refused_for_a_batch_file(run, server):
+    line = {"custom_id": "1", "url": "/v1/completions", "body": {"prompt": "a"}}
+    write_jsonl("batch.jsonl", [line])
+    pathlib.Path("steps.py").write_text("async def main(row, ask): ...")
+    status, _, err = run("--input batch.jsonl --program steps.py:main")
+    assert (status, "--program" in err, server.bodies) == (2, True, [])
 
 
 def test_a_job_that_fails_keeps_the_old_output(run):

@@ -129,9 +129,9 @@ def test_a_first_run_on_a_cluster_already_joins_with_the_checkpoint(bucket):
     assert "Generate/AttachSaved/GroupByKey" in names
 
 
-def test_the_api_key_stays_out_of_the_graph(monkeypatch):
+def test_the_api_key_stays_out_of_the_graph(monkeypatch, server):
     monkeypatch.setenv("MY_API_KEY", "sesame-1234")
-    engine = Endpoint("https://llm.invalid/v1", api_key_env="MY_API_KEY")
+    engine = Endpoint(server.url, api_key_env="MY_API_KEY")
     graph = build(VLLMChatModelHandler("model", engine=engine), group_by_prefix=True)
     contents = graph.SerializeToString()
     for step in graph.components.transforms.values():
