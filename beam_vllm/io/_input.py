@@ -39,7 +39,7 @@ FORMAT_OF_EXTENSION = {
     **{name: name for name in ("text", "csv", "tsv", "jsonl", "json", "parquet")},
     **dict.fromkeys(("xlsx", "xlsm", "xls", "ods"), "workbook"),
     **dict.fromkeys(("pdf", "docx", "doc", "html", "htm", "xhtml", "md"), "document"),
-    **dict.fromkeys(("pptx", "ppt", "odt", "odp", "rtf", "epub"), "document"),
+    **dict.fromkeys(("pptx", "ppt", "odt", "odp", "rtf", "epub", "eml"), "document"),
     "txt": "text",
     "tab": "tsv",
     "ndjson": "jsonl",
@@ -68,8 +68,8 @@ _DAMAGE = (
     zipfile.BadZipFile,
     zstd.ZstdError,
 )
-# Workbooks and Word files are zips too, and have one of these parts.
-_OFFICE_PARTS = ("[Content_Types].xml", "META-INF/manifest.xml")
+# Workbooks, office files and EPUB books are zips too, and have one of these parts.
+_PACKAGE_PARTS = ("[Content_Types].xml", "META-INF/manifest.xml", "META-INF/container.xml")
 _ENCODING_OF_MARK = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -176,14 +176,14 @@ def open_input(path: str) -> Iterator[IO[bytes]]:
 
 
 def _unzip(path: str, stream: IO[bytes]) -> IO[bytes]:
-    """The one file in a zip. A workbook or a Word file is left as it is."""
+    """The one file in a zip. A workbook, an office file or a book is left as it is."""
     try:
         archive = zipfile.ZipFile(stream)
     except zipfile.BadZipFile as error:
         raise InputError(
             f"{path} is an Excel workbook, Word file or other zip that is cut short. Copy it again."
         ) from error
-    if any(name in _OFFICE_PARTS for name in archive.namelist()):
+    if any(name in _PACKAGE_PARTS for name in archive.namelist()):
         stream.seek(0)
         return stream
     # macOS adds hidden files to each zip that it makes.

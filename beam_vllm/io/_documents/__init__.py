@@ -14,6 +14,7 @@ from beam_vllm._core import (
     is_pdf,
     set_to,
 )
+from beam_vllm.io._documents import marks
 from beam_vllm.io._input import MAX_ROW_CHARS, TOO_LONG, open_input, unreadable, whole_text
 
 MAX_DOCUMENT_BYTES = 100_000_000
@@ -22,7 +23,7 @@ TOO_BIG = f"the document is larger than the limit of {MAX_DOCUMENT_BYTES:,} byte
 USE_PAGES = f"to have a vision model read it, set {set_to('input_format', 'pages')}"
 _SIGNATURES_OF_IMAGES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"GIF8", b"RIFF")
 _SIGNATURES_OF_OTHERS = (b"\xd0\xcf\x11\xe0", b"PAR1\x15")
-_OFFICE = ("docx", "pptx", "odt", "odp", "epub", "rtf")
+_OFFICE = ("docx", "pptx", "odt", "odp", "rtf")
 
 
 def read_document(path: str, encoding: str | None) -> Row | Failure:
@@ -73,13 +74,17 @@ def _text_of(path: str, data: bytes, encoding: str | None) -> str:
         )
     if kind == "pdf" or (is_pdf(data) and data.lstrip().startswith(b"%PDF-")):
         text = in_worker(f"{__name__}.pdf:whole_text", "", lambda: data)
+    elif kind == "epub":
+        text = in_worker(f"{__name__}.epub:text_of", "", lambda: data)
     elif kind in _OFFICE or data.startswith((b"PK\x03\x04", b"{\\rtf")):
         text = in_worker(f"{__name__}.office:text_of", "", lambda: data)
     elif kind in ("html", "htm", "xhtml"):
         text = in_worker(f"{__name__}.html:text_of", "", lambda: data, path, encoding)
+    elif kind == "eml":
+        text = in_worker(f"{__name__}.mail:text_of", "", lambda: data, path, encoding)
     else:
         return whole_text(path, io.BytesIO(data), encoding)
-    if not text.strip():
+    if not marks.has_text(text):
         raise InputError(
             f"the document has no text; if it is a scan, save it as a PDF, and {USE_PAGES}"
         )

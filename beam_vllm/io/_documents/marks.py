@@ -1,8 +1,8 @@
-"""How plain text shows what a reader sees: struck and raised text, ticks, symbols and tables."""
+"""How plain text shows what a reader sees: struck and raised text, ticks, pictures and tables."""
 
 import re
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 # The letters and signs of the Symbol font, from its code 0x20 and from its code 0xA0.
@@ -43,9 +43,14 @@ _ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50
 _ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
 _NEEDS_NO_MARK = re.compile(r"st|nd|rd|th|[®™©*†‡°]+|\[\w+\]")
 _LONGEST_REPEATED_CELL = 100
+_FILE_NAME = re.compile(r"(?i)(?:^|[/\\])([^/\\\][]{1,60}\.(?:png|jpe?g|gif|svg|webp|bmp|tiff?))$")
+_UNREAD = re.compile(r"\[(Picture|Drawing|Object)( \d+|: [^]\n]*)?\]")
+PICTURE, DRAWING = "[Picture]", "[Drawing]"
+OBJECT = "[Object]"  # Something embedded that is no picture, such as a video or a workbook.
 # These stand around raised and lowered text until the text beside it is known.
 RAISED, LOWERED, LEVEL = "\uf8f0", "\uf8f1", "\uf8f2"
 TAB = "\uf8f3"  # anydoc would turn a real one into a space.
+_GAP = "\uf8f4"  # It becomes a space, unless there is one beside it already.
 _SHIFTED = re.compile(f"([{RAISED}{LOWERED}])([^{RAISED}-{LEVEL}]*){LEVEL}(?=(\\w?))")
 _SEAM = re.compile(f"([{RAISED}{LOWERED}])([^{RAISED}-{LEVEL}]*){LEVEL}\\1")
 
@@ -53,6 +58,11 @@ _SEAM = re.compile(f"([{RAISED}{LOWERED}])([^{RAISED}-{LEVEL}]*){LEVEL}\\1")
 def struck(text: str) -> str:
     """Spaces stay outside the marks, and each line has its own."""
     return re.sub(r"\S(?:[^\n]*\S)?", lambda found: f"~~{found[0]}~~", text.replace("~~", ""))
+
+
+def shifted(text: str, shift: str) -> str:
+    """`shift` is RAISED or LOWERED."""
+    return f"{shift}{text}{LEVEL}"
 
 
 def with_shifts(text: str) -> str:
@@ -74,6 +84,50 @@ def with_shifts(text: str) -> str:
 
 def tick(is_checked: bool) -> str:
     return "[x]" if is_checked else "[ ]"
+
+
+def apart(text: str) -> str:
+    """Keeps added text from running into its neighbours, once `with_gaps` has joined them."""
+    return f"{_GAP}{text}{_GAP}"
+
+
+def with_gaps(text: str) -> str:
+    return re.sub(f" ?{_GAP}[ {_GAP}]*", " ", text)
+
+
+def comment(text: str) -> str:
+    """Writes a comment on one line. An empty one gives nothing."""
+    return f"[Comment: {' '.join(text.split())}]" if text.strip() else ""
+
+
+class Pictures:
+    """Marks one document's pictures. Those that are alike get the same number.
+
+    A table whose cells hold pictures of ticks and crosses so still shows which cells differ.
+    """
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, dict[Hashable, int]] = {}
+
+    def mark(self, content: Hashable, kind: str = "Picture") -> str:
+        numbers = self._numbers.setdefault(kind, {})
+        return f"[{kind} {numbers.setdefault(content, len(numbers) + 1)}]"
+
+
+def described(description: str | None) -> str:
+    """What stands for a picture with this description. Many writers give it the file's name."""
+    text = " ".join((description or "").split())
+    return named_picture(text) or text
+
+
+def named_picture(address: str) -> str:
+    """The mark of the picture in that file, or nothing if this is no picture's file name."""
+    return f"[Picture: {found[1]}]" if (found := _FILE_NAME.search(address)) else ""
+
+
+def has_text(text: str) -> bool:
+    """Whether there is more than the marks of what could not be read, and the signs around them."""
+    return bool(_UNREAD.sub("", text).strip(string.whitespace + "|;-\xa0"))
 
 
 def in_font(text: str, font: str) -> str:

@@ -1,41 +1,67 @@
-"""The text of Word, PowerPoint, OpenDocument, EPUB and RTF files, which anydoc parses.
+"""The text of Word, PowerPoint, OpenDocument and RTF files, which anydoc parses.
 
-Only its `to_document` is called. That works in this process, and sends nothing anywhere.
+anydoc drops superscripts, symbols, form fields, comments, headers and footers, and it keeps hidden
+text. So each of those first becomes plain text in the file's own markup, or goes.
+
+Only anydoc's `to_document` is called. That works in this process, and sends nothing anywhere.
 """
 
+import io
 import itertools
 import re
+import zipfile
 from collections.abc import Iterable
 from typing import Any
 
 import anydoc
+from lxml import etree
 
 from beam_vllm._core import InputError
 from beam_vllm.io._documents import marks
-from beam_vllm.io._documents.office_markup import with_all_text
+from beam_vllm.io._documents.office import open_document, rtf, slides
+from beam_vllm.io._documents.office.word import Word
+from beam_vllm.io._documents.package import parse, parts_of
 
 _FIRST_NUMBER = {"decimal": "1", "lower_alpha": "a", "upper_alpha": "A"}
 _FIRST_NUMBER |= {"lower_roman": "i", "upper_roman": "I"}
+_EMBEDDED = "Embedded object: "  # anydoc describes one so, with the name of its program.
 _SIMPLE_FRACTION = re.compile(r"(\d?)\\frac\{(\w+)\}\{(\w+)\}")
 
 
 def text_of(data: bytes) -> str:
-    data = with_all_text(data)
+    data = rtf.rewritten(data) if data.startswith(b"{\\rtf") else _rewritten_zip(data)
     if (kind := anydoc.format_from_bytes(data)) in ("xlsx", "ods"):
         raise InputError("this is a workbook, and no document; give it as an input of its own")
     document = anydoc.to_document(data, kind)
-    writer = _Writer([note.id for note in document.notes])
+    writer = _Writer(document)
     notes = (
         f"\n[{n}] {writer.blocks(note.blocks).strip()}" for n, note in enumerate(document.notes, 1)
     )
     return marks.filled_lines(writer.blocks(document.blocks) + "".join(notes))
 
 
+def _rewritten_zip(data: bytes) -> bytes:
+    parts, file = parts_of(data), io.BytesIO()
+    word = Word(parts)
+    with zipfile.ZipFile(file, "w") as rewritten:
+        for name, content in parts.items():
+            if re.fullmatch(r"word/(document|footnotes|endnotes)\d*\.xml", name):
+                content = etree.tostring(word.rewritten(parse(content)))
+            elif re.fullmatch(r"ppt/slides/[^/]+\.xml", name):
+                content = etree.tostring(slides.rewritten(name, parts))
+            elif name == "content.xml":
+                content = etree.tostring(open_document.rewritten(parts))
+            rewritten.writestr(name, content)
+    return file.getvalue()
+
+
 class _Writer:
     """Bold, italics and links' addresses are left out, as each character is paid for."""
 
-    def __init__(self, note_ids: list[str]) -> None:
-        self._notes = {name: number for number, name in enumerate(note_ids, 1)}
+    def __init__(self, document: Any) -> None:
+        self._notes = {note.id: number for number, note in enumerate(document.notes, 1)}
+        self._assets = {asset.id: asset.data for asset in document.assets}
+        self._pictures = marks.Pictures()
 
     def blocks(self, blocks: Iterable[Any]) -> str:
         return "".join(f"\n{self._block(block)}\n" for block in blocks)
@@ -67,7 +93,7 @@ class _Writer:
         for is_struck, run in itertools.groupby(
             inlines, lambda one: bool(one.style and one.style.strike)
         ):
-            own = "".join(map(self._inline, run))
+            own = marks.with_gaps("".join(map(self._inline, run)))
             text += marks.struck(own) if is_struck else own
         return text
 
@@ -76,7 +102,7 @@ class _Writer:
             case "link":
                 return self._inlines(inline.content or ())
             case "image":
-                return f" {inline.alt} " if inline.alt else ""
+                return marks.apart(self._picture(inline))
             case "note_ref":
                 return f"[{self._notes.get(inline.note_id, '')}]"
             case "line_break":
@@ -86,6 +112,12 @@ class _Writer:
             case "checkbox":
                 return marks.tick(inline.checked) + " "
         return inline.text or ""
+
+    def _picture(self, image: Any) -> str:
+        if (description := marks.described(image.alt)).startswith(_EMBEDDED):
+            return f"[Object: {description.removeprefix(_EMBEDDED)}]"
+        content = self._assets.get(image.source.asset_id, image.source.url)
+        return description or self._pictures.mark(content)
 
 
 def _formula(latex: str) -> str:
