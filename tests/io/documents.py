@@ -4,6 +4,8 @@ import io
 
 import docx
 
+SYMBOL = "<< /Type /Font /Subtype /Type1 /BaseFont /Symbol >>"
+
 
 def pdf(*pages, catalog="", page_entries="", trailer=""):
     """Each page is a list of lines, or its operators as one text. A list of cells is a row."""
@@ -22,7 +24,8 @@ def pdf(*pages, catalog="", page_entries="", trailer=""):
         content = lines if isinstance(lines, str) else content
         objects += [
             f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 612 792] {page_entries} "
-            f"/Resources << /Font << /F 3 0 R >> >> /Contents {len(objects) + 2} 0 R >>",
+            f"/Resources << /Font << /F 3 0 R /S {SYMBOL} >> >> "
+            f"/Contents {len(objects) + 2} 0 R >>",
             f"<< /Length {len(content)} >>\nstream\n{content}\nendstream",
         ]
     text, index = "%PDF-1.4\n", f"xref\n0 {len(objects) + 1}\n0000000000 65535 f \n"
@@ -37,9 +40,11 @@ def text_at(x, y, text, size=10, before=""):
     return f"q {before} BT /F {size} Tf {x} {y} Td ({text}) Tj ET Q\n"
 
 
-def picture(pixels):
-    """The operators for a grey picture of two by two, in hex, that fills the page."""
-    return f"q 612 0 0 792 0 0 cm BI /W 2 /H 2 /BPC 8 /CS /G /F /AHx ID {pixels}> EI Q\n"
+def picture(pixels, x=0, y=0, width=612, height=792):
+    """The operators for a grey picture of two by two, in hex. By default it fills the page."""
+    return (
+        f"q {width} 0 0 {height} {x} {y} cm BI /W 2 /H 2 /BPC 8 /CS /G /F /AHx ID {pixels}> EI Q\n"
+    )
 
 
 def word(*blocks, header=None):

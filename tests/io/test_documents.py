@@ -161,6 +161,19 @@ def test_other_office_formats_are_read():
         ("Backups: <img src='http://127.0.0.1:9/y.png' alt=Yes>", "Backups: Yes"),
         ("<input value=Ada> <input placeholder=Name> <input type=hidden value=x>", "Ada"),
         ("<select><option>A<option selected>B</select><input type=radio checked>C", "B [x] C"),
+        ("Serial: <img src='a/serial%201.png?v=2' alt=''>", "Serial: [Picture: serial 1.png]"),
+        (
+            "A <img src=data:,1> <img src=data:,2> <img src=data:,1>",
+            "A [Picture 1] [Picture 2] [Picture 1]",
+        ),
+        ("A<img src=a.gif width=1 height=1><svg aria-hidden=true><path/></svg>", "A"),
+        (
+            "<table><tr><td>Export<td><img src=cross.png><td><i class='fa fa-check'></i>"
+            "<td><svg aria-hidden=true><path/></svg><td><span aria-label=Soon></span></table>",
+            "Export | [Picture: cross.png] | [Picture: fa fa-check] | [Picture 1] | Soon",
+        ),
+        ("Watch: <video src=a.mp4>No video</video>", "Watch: [Object]"),
+        ("<math><msup><mn>10</mn><mn>6</mn></msup></math> cells", "10^{6} cells"),
         ('<meta charset="gb2312">镕'.encode("gbk"), "镕"),
     ],
 )
@@ -244,6 +257,8 @@ def test_a_document_that_cannot_be_read_fails_alone_and_says_why():
         "bad.docx": (zipped(office), "damaged"),
         "bomb.docx": (claiming(200_000_000, zipped(office)), "100,000,000 bytes"),
         "huge.pdf": ("%PDF-", "100,000,000 bytes"),
+        "photo.html": ("<ul><li><img src=scan.png></ul>", "has no text"),
+        "no chapters.epub": (zipped({"META-INF/container.xml": "<a/>", "b": ""}), "damaged"),
         "slides.pptx": (zipped({"[Content_Types].xml": "", "ppt/a.xml": ""}), "damaged"),
         "deep.html": ("<b>" * 3000 + "x", "damaged"),
         "latin.txt": ("a\nthé".encode("cp1252"), "line 2: byte 0xE9"),

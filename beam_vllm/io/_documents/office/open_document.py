@@ -39,9 +39,9 @@ def rewritten(parts: dict[str, bytes]) -> Any:
             _replace(place, _control_text(control))
     for field in list(root.iter("{*}fieldmark")):
         _replace(field, _field_text(field))
+    # A page's number is stored as that of any one page, or as "<number>".
     for field in list(root.iter(f"{_TEXT}placeholder", f"{_TEXT}page-number")):
-        if not (field.text or "").isdigit():  # A slide's own number is stored as "<number>".
-            _replace(field, "")
+        _replace(field, "")
     _mark_freehand(root)
     _box_shapes(root)
     return root

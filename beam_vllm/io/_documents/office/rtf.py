@@ -13,11 +13,11 @@ _TOKEN = re.compile(rb"\\[a-zA-Z]+(?:-?\d+)? ?|\\'[0-9a-fA-F]{2}|\\.|[{}]|[^\\{}
 _CONTROL_WORD = re.compile(rb"\\([a-zA-Z]+)(-?\d+)?")
 _SHIFTS = {"super": marks.RAISED, "sub": marks.LOWERED, "nosupersub": ""}
 _BREAKS = ("par", "line", "cell", "nestcell")
-_CHARACTERS = ("", "u", "tab", "emdash", "endash", "bullet")
-_CHARACTERS += ("lquote", "rquote", "ldblquote", "rdblquote")
+_CHARACTERS = {"", "u", "tab", "emdash", "endash", "bullet"}
+_CHARACTERS |= {"lquote", "rquote", "ldblquote", "rdblquote"}
 # These groups hold settings or data, and no text of the page.
-_SETTINGS = ("fonttbl", "stylesheet", "listtable", "listtext", "pntext", "info", "pgdsctbl")
-_SETTINGS += ("fldinst", "pict", "objdata")
+_SETTINGS = {"fonttbl", "stylesheet", "listtable", "listtext", "pntext", "info", "pgdsctbl"}
+_SETTINGS |= {"fldinst", "pict", "objdata"}
 _NO_CHOICE = 25  # A form field with this result shows its default.
 
 
@@ -45,7 +45,8 @@ def _parsed(data: bytes) -> _Group:
     while found := _TOKEN.match(data, place):
         token, place = found[0], found.end()
         if token == b"{":
-            open_groups[-1].append(group := [])
+            group: _Group = []
+            open_groups[-1].append(group)
             open_groups.append(group)
         elif token == b"}":
             if len(open_groups) == 1:
@@ -64,7 +65,7 @@ def _parsed(data: bytes) -> _Group:
 def _word(token: "bytes | _Group") -> tuple[str, int | None]:
     """A control word's name and number. Anything else has an empty name."""
     found = _CONTROL_WORD.match(token) if isinstance(token, bytes) else None
-    return (found[1].decode(), found[2] and int(found[2])) if found else ("", None)
+    return (found[1].decode(), int(found[2]) if found[2] else None) if found else ("", None)
 
 
 def _name(group: _Group) -> str:
@@ -97,10 +98,9 @@ class _Rewriter:
     def __init__(self, document: _Group) -> None:
         self.footers: list[bytes] = []
         self._margins: set[bytes] = set()
-        fonts = b"".join(map(_source, _groups(document, "fonttbl")))
-        found = re.findall(
-            rb"\\f(\d+)(?:[^;{]|\{[^;]*?\})*?[ }](Symbol|Wingdings(?: 2)?) *;", fonts
-        )
+        table = b"".join(map(_source, _groups(document, "fonttbl")))
+        fonts = re.sub(rb"\{\\\*[^{}]*\}", b" ", table)  # Further names and codes of a font go.
+        found = re.findall(rb"\\f(\d+)[^;]* (Symbol|Wingdings(?: 2)?) *;", fonts)
         self._symbol_fonts = {int(number): name.decode() for number, name in found}
 
     def contents(self, group: _Group, outer: _Look) -> Iterator[bytes]:
@@ -164,7 +164,8 @@ class _Rewriter:
     def _comment(self, group: _Group) -> bytes:
         words = [b" " if _word(one)[0] == "par" else one for one in _without(group, "annotation")]
         inner = b"".join(self.contents(_without(words, "pard"), _Look()))
-        return b"{ [Comment: {%b}] }" % inner
+        start, _, end = marks.apart(marks.comment("…")).partition("…")
+        return _escaped(start) + b"{%b}" % inner + _escaped(end)
 
     def _margin(self, group: _Group, name: str) -> bytes:
         """A header stays where its section starts, and a footer goes last. Each comes once."""
