@@ -2,6 +2,7 @@
 
 import base64
 import io
+import shutil
 from pathlib import Path
 
 import pytest
@@ -94,3 +95,13 @@ def test_pages_in_a_pipeline(server):
         pages, _ = p | ReadRows("scans", input_format="pages")
         _ = pages | AddAnswers(vision, prompt="Read.", image="{image}") | WriteRows("out.jsonl")
     assert written() == EXPECTED
+
+
+def test_each_image_format_is_read_from_a_real_writers_file(run):
+    shutil.rmtree("scans")
+    Path("scans").mkdir()
+    names = [f"talk.{kind}" for kind in ("bmp", "gif", "jpg", "png", "tif", "webp")]
+    for name in names:
+        shutil.copy(Path(__file__).parents[1] / "data" / "documents" / name, "scans")
+    assert run(JOB).status == 0
+    assert written() == [(f"scans/{name}", 1, "", "80x60 light") for name in names]
