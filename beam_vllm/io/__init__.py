@@ -19,6 +19,7 @@ from beam_vllm.io._read import (
     read_range,
     settings_for,
     split_file,
+    without_notes,
 )
 from beam_vllm.io._stats import ANSWER_COLUMNS, Stats, with_errors
 

@@ -62,11 +62,29 @@ _FORMAT_OF_SIGNATURE = {
 }
 # A full stop before a new paragraph, or a sentence that runs on to the next line.
 _PROSE = re.compile(r"[.。]\s*\n\n\S|^[A-Z].{50,}[a-z,]\n[a-z]", re.MULTILINE)
+# The files in which a folder describes itself.
+_NOTE = re.compile(r"(?i)(^|/)(README|LICEN[CS]E|CITATION|CHANGELOG)(\.(md|txt|rst|cff))?$")
+_NOTES_NAMED = 5
 # A worker keeps all the rows of a range, and a model is slow, so ranges are small.
 _RANGE_BYTES = 256 << 10
 _RANGE_ROWS = 5000
 _HEAD_FILES, _HEAD_ROWS = 10, 1000
 _LONGEST_LINE_BYTES = 8 << 20
+
+
+def without_notes(files: Sequence[str], settings: ReadSettings) -> list[str]:
+    """Leaves out notes such as README.md, if the input has tables, and names them in a warning."""
+    notes = [path for path in files if _NOTE.search(path)]
+    kinds = {FORMAT_OF_EXTENSION.get(extension(path), "text") for path in files}
+    has_tables = kinds - {"text", "document"} and settings.input_format not in ("document", "pages")
+    if not (notes and has_tables):
+        return list(files)
+    more = f" and {len(notes) - _NOTES_NAMED:,} more" if notes[_NOTES_NAMED:] else ""
+    IO_LOG.warning(
+        f"Leaving out {', '.join(notes[:_NOTES_NAMED])}{more}: such a file describes the tables "
+        "beside it. To read it, give it without them."
+    )
+    return [path for path in files if not _NOTE.search(path)]
 
 
 def settings_for(files: Sequence[str], settings: ReadSettings) -> ReadSettings:
@@ -195,6 +213,7 @@ class Input:
     limit: int | None
 
     def __post_init__(self) -> None:
+        self.files = without_notes(self.files, self.settings)
         self.settings, self._converted = settings_for(self.files, self.settings), _Converted()
 
     def items(self) -> Iterator[Row | Failure]:
