@@ -89,6 +89,12 @@ def test_a_scan_is_not_answered_from_no_text(run, server):
     assert [request.prompt for request in server.requests] == ["scans/a.pdf: Hello"]
 
 
+def test_a_scan_keeps_the_rotation_that_its_file_gives_it(run):
+    Path("turned.pdf").write_bytes(pdf(picture("00FFFF00"), page_entries="/Rotate 90"))
+    assert run(JOB.replace("scans", "turned.pdf")).status == 0
+    assert written() == [("turned.pdf", 1, "", "1536x1187 light")]
+
+
 def test_pages_in_a_pipeline(server):
     vision = VLLMChatModelHandler("m", engine=Endpoint(server.url, dialect=VLLM()))
     with pipeline() as p:

@@ -173,6 +173,8 @@ def test_other_office_formats_are_read():
             "Export | [Picture: cross.png] | [Picture: fa fa-check] | [Picture 1] | Soon",
         ),
         ("Watch: <video src=a.mp4>No video</video>", "Watch: [Object]"),
+        ("<embed src=a.pdf>Read it", "[Object] Read it"),
+        ("<svg><path/><text>Sales</text></svg>", "[Picture 1] Sales"),
         ("<math><msup><mn>10</mn><mn>6</mn></msup></math> cells", "10^{6} cells"),
         ('<meta charset="gb2312">镕'.encode("gbk"), "镕"),
     ],

@@ -10,8 +10,8 @@ from beam_vllm.io._input import whole_text
 
 
 def text_of(data: bytes) -> str:
-    parts, pictures = parts_of(data), marks.Pictures()
-    chapters = _chapters(parts)
+    chapters = _chapters(parts_of(data))
+    parts, pictures = parts_of(data, needed=chapters), marks.Pictures()
     if not _encrypted(parts).isdisjoint(chapters):
         raise InputError("the book is protected against copying; get a copy without DRM")
     return "\n".join(filter(None, (_chapter_text(name, parts, pictures) for name in chapters)))

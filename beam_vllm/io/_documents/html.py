@@ -24,7 +24,7 @@ _LIST_STYLES = {"lower-alpha": "a", "upper-alpha": "A", "lower-roman": "i", "upp
 _LIST_STYLES |= {"lower-latin": "a", "upper-latin": "A", "decimal": "1"}
 _MOST_SPANNED = 1000
 _PICTURES = ("img", "svg", "canvas")
-_OBJECTS = ("audio", "embed", "iframe", "object", "video")
+_PLAYERS = ("audio", "iframe", "video")  # What they hold is shown only if they cannot play.
 _WIDEST_SPACER = 3  # In pixels. Such pictures space a page out, or count its readers.
 # A book's writer may shift small text by its position, with no `vertical-align`.
 _RAISED = re.compile(r"(?s)vertical-align\s*:\s*super|font-size.*relative;\s*top:\s*-0?\.\d+em")
@@ -107,8 +107,8 @@ class _Page:
             return ""
         if node.tag in _PICTURES or (node.tag == "input" and node.get("type") == "image"):
             return " " if _is_decoration(node) else f" {self._picture(node)} "
-        if node.tag in _OBJECTS and not _is_spacer(node):
-            return f" {marks.OBJECT} {''.join(map(self.text, node))}"
+        if node.tag in _PLAYERS:
+            return " " if _is_spacer(node) else f" {marks.OBJECT} "
         if node.tag in ("input", "select"):
             return f" {_value(node)} "
         if node.tag == "math":
@@ -124,6 +124,8 @@ class _Page:
         spaces = (" ", "\0") if is_preformatted else (r"\s+", " ")
         markers = self._markers(node, style)
         text = marks.in_font(re.sub(*spaces, node.text or ""), font_name)
+        if node.tag in ("embed", "object"):
+            text = f" {marks.OBJECT} {text}"
         for child in node:
             own = self.text(child, is_preformatted)
             text += (
@@ -154,7 +156,8 @@ class _Page:
         if node.tag not in _PICTURES and node.get("class"):  # An icon font draws it by its class.
             return f"[Picture: {' '.join(node.get('class').split())}]"
         mark = self._pictures.mark(address or etree.tostring(node, with_tail=False))
-        return " ".join([mark, *("".join(words.itertext()) for words in node.iter("text"))])
+        texts = (" ".join(part.itertext()) for part in node.iter("text", "foreignobject"))
+        return " ".join([mark, *" ".join(texts).split()])
 
     def _cell_text(self, cell: Any) -> str:
         """A cell's text. An icon that is all that a cell holds is its value, and no decoration."""
@@ -214,7 +217,7 @@ def _is_spacer(node: Any) -> bool:
 
 
 def _is_decoration(picture: Any) -> bool:
-    """Whether the page says so. Many writers leave `alt` empty on any picture, so that does not."""
+    """Whether the page says so. An empty `alt` does not, as many writers give all pictures one."""
     is_declared = picture.get("aria-hidden") == "true" or picture.get("role") == "presentation"
     return not picture.get("alt") and (is_declared or _is_spacer(picture))
 

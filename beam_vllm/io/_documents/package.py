@@ -3,6 +3,7 @@
 import io
 import posixpath
 import zipfile
+from collections.abc import Collection
 from typing import Any
 from urllib.parse import unquote
 
@@ -11,13 +12,16 @@ from lxml import etree
 from beam_vllm._core import InputError
 from beam_vllm.io._documents import MAX_DOCUMENT_BYTES, TOO_BIG
 
-_MARKUP = (".xml", ".rels", ".xhtml", ".html", ".htm", ".opf", ".css", ".svg", "mimetype")
+_MARKUP = (".xml", ".rels", ".xhtml", ".html", ".htm", ".opf", ".css", "mimetype")
 
 
-def parts_of(data: bytes) -> dict[str, bytes]:
-    """Each part by its name. A picture is not unpacked, and its checksum stands in for it."""
+def parts_of(data: bytes, needed: Collection[str] = ()) -> dict[str, bytes]:
+    """Each part by its name. Only markup and the `needed` parts are unpacked.
+
+    A checksum stands in for any other, such as a picture, which tells those that are alike.
+    """
     archive = zipfile.ZipFile(io.BytesIO(data))
-    markup = {one.filename for one in archive.infolist() if one.filename.lower().endswith(_MARKUP)}
+    markup = {name for name in archive.namelist() if name.endswith(_MARKUP)} | set(needed)
     if sum(archive.getinfo(name).file_size for name in markup) > MAX_DOCUMENT_BYTES:
         raise InputError(TOO_BIG)
     return {

@@ -85,8 +85,8 @@ class _Paper:
     @functools.cached_property
     def _grey(self) -> np.ndarray:
         """It has a pixel for each point."""
-        self.page.set_rotation(90 * self._characters.quarters)
-        picture = self.page.render(grayscale=True, may_draw_forms=False).to_numpy()
+        turn = (90 * self._characters.quarters - self.page.get_rotation()) % 360
+        picture = self.page.render(rotation=turn, grayscale=True, may_draw_forms=False).to_numpy()
         return picture.reshape(picture.shape[:2]).astype(np.int16)
 
     def _pixels(self, box: Box, more: float) -> tuple[slice, slice]:

@@ -75,7 +75,8 @@ def _quarters(text: Any, codes: np.ndarray, edges: np.ndarray) -> int:
     places = np.flatnonzero((codes > 32) & (codes != 0xA0))
     if len(places) < 3:
         return 0
-    across, up = np.diff(edges[places, 0]), np.diff(edges[places, 3])
+    steps = np.diff(edges[places], axis=0)[:: 1 + len(places) // 200]
+    across, up = steps[:, 0], steps[:, 3]
     if np.median(np.abs(across)) < np.median(np.abs(up)):
         return 1 if np.median(up) > 0 else 3
     # Text that runs to the left may be Arabic or upside down, so the letters' angles decide.

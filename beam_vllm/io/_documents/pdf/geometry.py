@@ -1,5 +1,6 @@
 """The things on a PDF's page, and their places. Distances are in points, and y grows upward."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -8,7 +9,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 WORDS_OF_PROSE = 6  # In a line.
-_WIDEST_SPACE_OF_PROSE, _SHORTEST_UNSPACED_PROSE = 1.5, 10  # In heights of the line.
+_WIDEST_SPACE_OF_PROSE, _SHORTEST_UNSPACED = 1.5, 10  # In heights of the line.
 
 
 class Box(NamedTuple):
@@ -116,17 +117,17 @@ class Line:
         self.words = words
         _, lefts, rights = zip(*words, strict=True)
         self.box = Box(min(lefts), bottom, max(rights), top)
+        self.height = height = max(1, top - bottom)
+        # The gap after each word, in heights of the line. Words may run to the left as well.
+        self.gaps = [
+            (b.left - a.right if b.left > a.left else a.left - b.right) / height
+            for a, b in itertools.pairwise(words)
+        ]
 
-    @property
-    def height(self) -> float:
-        return max(1, self.box.height)
-
-    @property
+    @functools.cached_property
     def is_prose(self) -> bool:
         """Whether it is long and has no wide gap. Chinese and Japanese have no spaces to count."""
-        widths = [word.right - word.left for word in self.words]
-        is_long = (
-            len(widths) >= WORDS_OF_PROSE or max(widths) > _SHORTEST_UNSPACED_PROSE * self.height
-        )
-        gaps = (a.distance(b) for a, b in itertools.pairwise(self.words))
-        return is_long and max(gaps, default=0) < _WIDEST_SPACE_OF_PROSE * self.height
+        widths = (word.right - word.left for word in self.words)
+        if len(self.words) < WORDS_OF_PROSE and max(widths) < _SHORTEST_UNSPACED * self.height:
+            return False
+        return max(self.gaps, default=0) < _WIDEST_SPACE_OF_PROSE

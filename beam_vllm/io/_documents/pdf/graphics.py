@@ -112,11 +112,14 @@ def _boxes_of_rules(rules: Sequence[Box]) -> Iterator[Shape]:
         if rule.width > rule.height:
             levels[round(rule.left), round(rule.right)].append(rule)
     uprights = [rule for rule in short if rule.width < rule.height]
+    left, bottom, right, top = np.array(uprights).reshape(-1, 4).T
     for stack in levels.values():
         stack.sort(key=lambda rule: rule.bottom)
         for pair in itertools.pairwise(stack):
             shape = Shape(box := Box.around(pair), Kind.FRAME, "rules")
-            if shape.is_tick_box and sum(box.overlaps(rule) for rule in uprights) == 2:
+            is_side = (left < box.right) & (box.left < right)
+            is_side &= (bottom < box.middle) & (box.middle < top)
+            if shape.is_tick_box and is_side.sum() == 2:
                 yield shape
 
 

@@ -9,6 +9,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from beam_vllm.io._documents.pdf.geometry import WORDS_OF_PROSE, Box, Line, Note, Span
 
 # These are in heights of a line.
@@ -36,11 +38,13 @@ def _with_strays_joined(lines: list[Line]) -> list[Line]:
         return lines
     prose = [line.box for line in lines if line.is_prose]
     kept: list[Line | None] = list(lines)
+    middles = np.array([line.box.middle for line in lines])
     for stray in strays:
+        near = np.flatnonzero(np.abs(middles - stray.box.middle) < stray.height).tolist()
         row = {
             place: line
-            for place, line in enumerate(kept)
-            if line and (line is stray or _is_beside(stray.box, line.box, prose))
+            for place in near
+            if (line := kept[place]) and (line is stray or _is_beside(stray.box, line.box, prose))
         }
         members = sorted(row.values(), key=lambda line: line.box.left)
         is_stacked = any(a.box.shares_column(b.box) for a, b in itertools.pairwise(members))
@@ -85,7 +89,7 @@ def _is_beside(stray: Box, other: Box, prose: Sequence[Box]) -> bool:
         return False
     if stray.shares_column(other):
         return False
-    if stray.distance_across(other) < _NARROWEST_GUTTER * other.height:
+    if stray.distance_across(other) < _NARROWEST_GUTTER * min(stray.height, other.height):
         return True
     reached = [line.shares_column(stray) + line.shares_column(other) for line in prose]
     return reached.count(1) <= max(1, reached.count(2))
@@ -121,9 +125,10 @@ def _runs_on(line: Line, after: Line | None) -> bool:
     """Whether the line that is stored next is close by, or starts the next column of prose."""
     if after is None:
         return False
-    has_prose = line.is_prose or (after.is_prose and after.box.left > line.box.left)
-    is_next_column = has_prose and not line.box.shares_column(after.box)
-    return is_next_column or line.box.shared_height(after.box) > -line.height
+    if line.box.shared_height(after.box) > -line.height:
+        return True
+    is_aside = not line.box.shares_column(after.box)
+    return is_aside and (line.is_prose or (after.is_prose and after.box.left > line.box.left))
 
 
 def _merged(bands: list[_Band], start: str, end: str) -> list[_Band]:
@@ -156,6 +161,8 @@ def _place(note: Note, lines: list[Line]) -> None:
     words = [w._replace(text=w.text.rstrip("_")) if own.distance(w) < 0 else w for w in line.words]
     before = [word for word in words if word.left < box.left + 1 and word.text]
     after = [word for word in words if word.left >= box.left + 1 and word.text]
+    if line.words[0].left > line.words[-1].left:  # It is read from the right.
+        before, after = after, before
     lines[lines.index(line)] = Line([*before, own, *after], line.box.bottom, line.box.top)
 
 

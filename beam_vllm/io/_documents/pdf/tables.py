@@ -67,8 +67,7 @@ def _has_wall(walls: Sequence[float], first: Span, second: Span) -> bool:
 
 def _cells(line: Line, walls: list[float]) -> list[Span]:
     """Joins the line's words, but not across a wall or a gap that parts two cells."""
-    words, height = line.words, line.height
-    gaps = [max(b.left - a.right, a.left - b.right) / height for a, b in itertools.pairwise(words)]
+    words, gaps = line.words, line.gaps
     cuts = [place for place, gap in enumerate(gaps, 1) if gap > _CELL_GAP]
     if cuts:
         is_prose = sum(word.text[:1].islower() for word in words) >= len(words) / 2
@@ -90,7 +89,7 @@ def _cut(words: list[Span], cuts: list[int]) -> list[Span]:
 
 def _cell(words: list[Span]) -> Span:
     first, last = words[0], words[-1]
-    text = " ".join(word.text for word in words)
+    text = " ".join([word.text for word in words])
     return Span(text, min(first.left, last.left), max(first.right, last.right))
 
 
@@ -163,7 +162,7 @@ def _parted(row: _Row, columns: list[Span]) -> list[Span]:
         if word.right in ends or (
             _NUMBER.fullmatch(word.text)
             and _NUMBER.fullmatch(after.text)
-            and word.distance(after) > _NARROWEST_CELL_GAP * row.line.height
+            and row.line.gaps[place - 1] > _NARROWEST_CELL_GAP
             and (own := column_of(_cell(words[start:place]))) is not None
             and column_of(after) == own + 1
         ):
