@@ -137,8 +137,8 @@ def _source(
         builder, is_whole=bool(args.sample or (not args.preview and (is_local or has_links)))
     )
     source = Source(files, scan, sample)
-    _read_into(scan, source.items() if scan.is_whole else files.head(), paths)
-    for path in paths if scan.is_whole and not source.is_part else ():
+    _read_into(scan, source.items() if scan.is_whole else files.head(), files.files)
+    for path in files.files if scan.is_whole and not source.is_part else ():
         if path not in scan.columns:
             LOG.warning("%s has no rows that can be read.", path)
     return source

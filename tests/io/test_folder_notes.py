@@ -6,16 +6,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from beam_vllm._core import find_files
-from beam_vllm.io import Input, ReadSettings
 from tests.io.test_documents import _in_own_folder  # noqa: F401
+from tests.io.test_read_rows import read
 from tests.io.test_read_sources import save
 
 
 def texts(**settings):
-    return [
-        row["text"] for row in Input(find_files(["in"]), ReadSettings(**settings), None).items()
-    ]
+    return [row["text"] for row in read("in", **settings)[0]]
 
 
 @pytest.mark.parametrize("input_format", [None, "parquet"])
