@@ -35,7 +35,7 @@ example:
       --prompt "Rate this: {review}" --output rated.jsonl
 
 `beam-vllm evaluate FILE --gold COLUMN` says how good the answers are.
-`beam-vllm status` lists your servers on this machine, and `beam-vllm stop` ends the idle ones.
+`beam-vllm status` lists your servers on this machine, and `beam-vllm stop [MODEL]` ends idle ones.
 A TEMPLATE, --schema or --choices may be @FILE. Choices are yes no, or yes,no, or one on each line.
 With descriptions, they are JSON, or a table with the header label,description.
 Dashes and underscores both work. Beam's own flags, such as --runner, send the job to a cluster.

@@ -63,10 +63,11 @@ def _other_command(words: list[str]) -> int:
         from beam_vllm._cli.evaluate import main as evaluate
 
         return evaluate(words[1:])
-    if words[:1] in (["status"], ["stop"]):
-        if words[1:]:
-            raise ConfigError(f"beam-vllm {words[0]} takes no flags.")
-        (_status if words == ["status"] else _stop)()
+    if words[:1] == ["status"]:
+        _status(_servers_named(words, "Lists your servers on this machine."))
+        return 0
+    if words[:1] == ["stop"]:
+        _stop(_servers_named(words, "Ends your servers on this machine that no job is using."))
         return 0
     if not words or words[0] in ("-h", "--help", "help"):
         flags.build_parser().print_help()
@@ -110,17 +111,38 @@ def _interruptible() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _status() -> None:
-    folders = running_servers()
+def _servers_named(words: list[str], description: str) -> list[Folder]:
+    """Returns the running servers that a command names, and says which of them are not running."""
+    parser = flags.Parser(prog=f"beam-vllm {words[0]}", description=description)
+    parser.add_argument(
+        "models", nargs="*", metavar="MODEL", help="as given to --model; by default, every model"
+    )
+    names = parser.parse_args(words[1:]).models
+    running = {folder: folder.read().model for folder in running_servers()}
+    if not (names or running):
+        print("No server is running.")
+    for name in names:
+        if not any(_is_same_model(name, model) for model in running.values()):
+            print(f"No server is running {name}.{did_you_mean(name, running.values())}")
+    return [
+        folder
+        for folder, model in running.items()
+        if not names or any(_is_same_model(name, model) for name in names)
+    ]
+
+
+def _is_same_model(name: str, model: str) -> bool:
+    """A model's folder can be spelled in several ways."""
+    return os.path.realpath(name) == os.path.realpath(model)
+
+
+def _status(folders: list[Folder]) -> None:
     for folder in folders:
         print(f"{folder.read().model}: {_describe(folder)}. Its log is {folder.log}")
-    if not folders:
-        print("No server is running.")
 
 
-def _stop() -> None:
-    """A supervisor ends its engine by itself, once nothing keeps that warm."""
-    folders = running_servers()
+def _stop(folders: list[Folder]) -> None:
+    """Ends the idle ones. A supervisor ends its engine by itself, once nothing keeps that warm."""
     idle = [folder for folder in folders if not folder.has_users()]
     for folder in idle:
         folder.keep_warm.unlink(missing_ok=True)
@@ -134,8 +156,6 @@ def _stop() -> None:
             if folder.is_supervised()
             else f"Stopped {model}."
         )
-    if not folders:
-        print("No server is running.")
 
 
 def _describe(folder: Folder) -> str:

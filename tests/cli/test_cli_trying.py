@@ -132,6 +132,29 @@ def test_a_warm_server_serves_the_next_try_and_can_be_stopped(cli, capsys):
     wait_until(lambda: "warm" not in command("status"))
 
 
+def test_stop_ends_only_the_model_that_it_names(cli, capsys):
+    def command(*words):
+        assert main(words) == 0
+        return capsys.readouterr().out
+
+    flags = "--engine tests.cli.recipes:echo --input reviews.csv --prompt {id} --limit 1"
+    for model in ("org/first", "org/second"):
+        cli(f"--model {model} {flags} --keep_warm 15m")
+    assert "org/first" in command("stop", "org/frist")
+    assert "org/first: idle" in command("status", "org/first")
+    assert command("stop", "org/first") == "Stopped org/first.\n"
+    assert re.findall(r"^org/\w+", command("status"), re.MULTILINE) == ["org/second"]
+    assert command("stop", "org/second") == "Stopped org/second.\n"
+
+
+@pytest.mark.parametrize("command", ["run", "evaluate", "status", "stop"])
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit) as ending:
+        main([command, "--help"])
+    assert ending.value.code == 0
+    assert capsys.readouterr().out.startswith(f"usage: beam-vllm {command}")
+
+
 def test_a_warm_server_gives_way_to_another_model(cli, vllm):
     vllm.show_gpus(1)
     flags = f"--engine_arg python={vllm.python} --input reviews.csv --prompt {{id}} --limit 1"
