@@ -31,6 +31,16 @@ class _Range(NamedTuple):
         return f"{form(self.value * scale)} ({form(low * scale)} to {form(high * scale)})"
 
 
+class _Bounds(NamedTuple):
+    """For a figure that may lie anywhere between two ends."""
+
+    low: float
+    high: float
+
+    def show(self, form: Any, scale: float = 1) -> str:
+        return f"{form(self.low * scale)} to {form(self.high * scale)}"
+
+
 class _Answer(NamedTuple):
     size: int  # The prompt's, in characters.
     prompt_tokens: int
@@ -75,13 +85,55 @@ class Estimate:
 
         # Rows are timed in the random order, as a sample shares too few prefixes to be grouped.
         first = self._job.models[0]
-        LocalPass(replace(first.step, group_by_prefix=False), first.counts).answer(rows, note)
+        local = LocalPass(replace(first.step, group_by_prefix=False), first.counts)
+        # Rows go one at a time until the engine has answered one. It has started by then, and the
+        # others are timed from that moment.
+        while rows and all(answer.seconds is None for answer in self._answers[-1:]):
+            local.answer([rows.pop()], note)
+        local.answer(rows, note)
         return stats
 
     def lines(self, price_per_hour: float | None) -> Iterator[str]:
+        answers, sizes = self._answers, self._sizes[self._sizes >= 0]
+        yield (
+            f"Estimate from {len(answers):,} of {len(self._sizes):,} rows, with ranges that hold "
+            "about 19 times in 20:"
+        )
+        yield f"Rows:           {len(self._sizes):,}"
+        prompt_tokens = _total(answers, [a.prompt_tokens for a in answers], sizes)
+        answer_tokens = _total(answers, [a.completion_tokens for a in answers], sizes)
+        yield f"Prompt tokens:  {prompt_tokens.show('{:,.0f}'.format)}"
+        yield f"Answer tokens:  {answer_tokens.show('{:,.0f}'.format)}"
+        errors = [one.error / one.value for one in (prompt_tokens, answer_tokens) if one.value]
+        yield from self._time_lines(len(sizes), max([_LEAST_TIME_ERROR, *errors]), price_per_hour)
+        for problem in ("too long", "cut off", "invalid", "unsure", "failed otherwise"):
+            count = sum(answer.problem == problem for answer in answers)
+            if count or problem not in ("unsure", "failed otherwise"):
+                yield f"{problem.capitalize() + ':':15} {_share(count, len(answers), len(sizes))}"
+
+    def _time_lines(self, rows: int, error: float, price: float | None) -> Iterator[str]:
+        """`error` is the share by which the sample's rows may be more or less work than all."""
+        answers, times = self._answers, [a.seconds for a in self._answers if a.seconds is not None]
+        if len(times) < 4:
+            yield "Time:           not measured, as too few rows needed the engine"
+            return
         window = LoadedModel(self._job.step.model).idle_client().window.full_size
-        sizes = self._sizes
-        return _lines(self._answers, sizes[sizes >= 0], len(sizes), window, price_per_hour)
+        share = statistics.fmean(a.prompt_tokens > 0 or a.seconds is not None for a in answers)
+        is_full = len(times) >= 2 * window
+        seconds = (
+            _seconds_when_full(times[1:], rows * share, window)
+            if is_full
+            else _bounds_of_seconds(times, rows * share, window, error)
+        )
+        yield f"Time:           {seconds.show(_duration)} on this machine, after the engine's start"
+        if not is_full and len(answers) < rows:
+            yield "                The sample was too small to keep the engine full."
+            yield "                The less it gains from larger batches, the nearer the high end."
+            if 2 * (enough := 3 * window) <= rows:
+                count = math.ceil(enough / self._job.rows_for(1))
+                yield f"                For one figure, try --estimate {count}."
+        if price is not None:
+            yield f"Cost:           {seconds.show(_money, price / 3600)} at {price:g} an hour"
 
 
 def _choose(sizes: Any, count: int) -> set[int]:
@@ -102,47 +154,14 @@ def _problem(record: Record, outcome: Outcome) -> str | None:
     return "unsure" if record.status == "unsure" else None
 
 
-def _lines(
-    answers: list[_Answer], sizes: Any, total: int, window: int, price: float | None
-) -> Iterator[str]:
-    whole = "{:,.0f}".format
-    yield (
-        f"Estimate from {len(answers):,} of {total:,} rows, with ranges that hold about 19 "
-        f"times in 20:"
-    )
-    yield f"Rows:           {total:,}"
-    prompt_tokens = _total(answers, [a.prompt_tokens for a in answers], sizes)
-    answer_tokens = _total(answers, [a.completion_tokens for a in answers], sizes)
-    yield f"Prompt tokens:  {prompt_tokens.show(whole)}"
-    yield f"Answer tokens:  {answer_tokens.show(whole)}"
-    times = [answer.seconds for answer in answers if answer.seconds is not None]
-    if len(times) < 4:
-        yield "Time:           not measured, as too few rows needed the engine"
-    else:
-        per_row, is_full = _seconds_per_row(times, window)
-        asked = (
-            len(sizes)
-            * sum(a.prompt_tokens > 0 or a.seconds is not None for a in answers)
-            / len(answers)
-        )
-        yield (
-            f"Time:           {per_row.show(tqdm.format_interval, asked)} on this machine, "
-            f"after the engine's start"
-        )
-        if not is_full:
-            yield (
-                f"                The sample was too small to keep the engine full. Try "
-                f"--estimate {3 * window}."
-            )
-        if price is not None:
-            yield (
-                f"Cost:           {per_row.show('{:,.2f}'.format, asked * price / 3600)} at "
-                f"{price:g} an hour"
-            )
-    for problem in ("too long", "cut off", "invalid", "unsure", "failed otherwise"):
-        count = sum(answer.problem == problem for answer in answers)
-        if count or problem not in ("unsure", "failed otherwise"):
-            yield f"{problem.capitalize() + ':':15} {_share(count, len(answers), len(sizes))}"
+def _duration(seconds: float) -> str:
+    return str(tqdm.format_interval(math.ceil(seconds)))
+
+
+def _money(amount: float) -> str:
+    """Shows cents, or two digits of an amount that is less than ten cents."""
+    places = 1 - math.floor(math.log10(amount)) if 0 < amount < 0.1 else 2
+    return f"{amount:,.{places}f}"
 
 
 def _total(answers: list[_Answer], values: Sequence[int], sizes: Any) -> _Range:
@@ -156,16 +175,26 @@ def _total(answers: list[_Answer], values: Sequence[int], sizes: Any) -> _Range:
     return _Range(max(0.0, intercept + slope * sizes.mean()) * len(sizes), error * len(sizes))
 
 
-def _seconds_per_row(times: list[float], window: int) -> tuple[_Range, bool]:
-    """The pace of answers after the engine has filled, and before its slots start to empty."""
+def _seconds_when_full(times: list[float], rows: float, window: int) -> _Range:
+    """The time for `rows`, at the pace after the engine has filled and before it runs empty."""
     slots = window * 2 // 3
-    is_full = len(times) >= 2 * window
-    steady = (
-        times[slots // 2 : len(times) - slots] if is_full else times[: max(2, len(times) * 3 // 4)]
-    )
-    pace = statistics.linear_regression(range(len(steady)), steady).slope
-    error = max(1 / math.sqrt(len(steady)), _LEAST_TIME_ERROR if is_full else 0.25)
-    return _Range(pace, pace * error), is_full
+    steady = times[slots // 2 : len(times) - slots]
+    seconds = rows * statistics.linear_regression(range(len(steady)), steady).slope
+    return _Range(seconds, seconds * max(1 / math.sqrt(len(steady)), _LEAST_TIME_ERROR))
+
+
+def _bounds_of_seconds(times: list[float], rows: float, window: int, error: float) -> _Bounds:
+    """The least and the most time for `rows`, from a sample that did not keep the engine full.
+
+    Such a sample is answered in a batch or two, so the gaps between its answers say nothing. At
+    worst, the job goes at the sample's overall pace. At best, each request stays open no longer
+    than it did in the sample, with `window` of them open at all times.
+    """
+    count, elapsed = len(times) - 1, times[-1] - times[0]
+    open_requests = np.minimum(np.arange(count, 0, -1), window)
+    seconds_open = float(open_requests @ np.diff(times)) / count
+    least, most = max(elapsed, seconds_open * rows / window), elapsed * rows / count
+    return _Bounds(least / (1 + _Z * error), most * (1 + _Z * error))
 
 
 def _share(count: int, sample: int, total: int) -> str:

@@ -6,6 +6,8 @@ import pathlib
 import random
 import re
 import shlex
+import threading
+import time
 
 import pytest
 
@@ -89,6 +91,28 @@ def test_an_estimate_samples_the_whole_input_and_saves_its_answers(cli):
         False,
     )
     assert "1,500 answered (300 from the checkpoint)" in cli(flags).err
+
+
+@pytest.mark.parametrize(("rows", "advice"), [(120, []), (2000, ["192"])])
+def test_a_sample_that_is_answered_in_one_batch_gives_a_range(run, server, rows, advice):
+    batch = threading.Barrier(9, action=lambda: time.sleep(0.5))
+
+    def respond(prompt):
+        if len(server.requests) > 1:  # The first row goes alone.
+            batch.wait(60)
+        return prompt
+
+    server.respond = respond
+    write_jsonl("in.jsonl", [f"row {number}" for number in range(rows)])
+    out = run("--input in.jsonl --max_in_flight 64 --estimate 10 --price_per_hour 0.8").out
+    low, high = (
+        sum(int(part) * 60**power for power, part in enumerate(reversed(end.split(":"))))
+        for end in re.search(r"Time: +([\d:]+) to ([\d:]+)", out).groups()
+    )
+    # A batch takes at least half a second, whether it holds the sample's 9 rows or all 64.
+    assert 0.4 * rows / 64 <= low < high >= 0.5 * rows / 9
+    assert min(map(float, re.search(r"Cost: +([\d.]+) to ([\d.]+)", out).groups())) > 0
+    assert re.findall(r"--estimate (\d+)", out) == advice
 
 
 def test_the_summary_shows_labels_lengths_and_cut_off_failures(run, server):
