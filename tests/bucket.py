@@ -8,6 +8,7 @@ import io
 import os
 import shutil
 import tempfile
+import zlib
 from pathlib import Path
 
 from apache_beam.io.filesystem import BeamIOError, FileMetadata, FileSystem
@@ -113,7 +114,8 @@ class BucketFileSystem(FileSystem):
         return _local(path).stat().st_mtime
 
     def checksum(self, path):
-        return str(self.size(path))
+        """Like S3's ETag, it differs between two copies of the same contents."""
+        return f"{zlib.crc32(_local(path).read_bytes())}-{_local(path).stat().st_mtime_ns}"
 
     def metadata(self, path):
         return FileMetadata(path, self.size(path), self.last_updated(path))

@@ -1,6 +1,7 @@
 """The command on s3:// and gs://, through Amazon's and Google's own clients, against emulators."""
 
 import contextlib
+import gzip
 import json
 import os
 import re
@@ -39,6 +40,7 @@ class S3:
     scheme, flags, variables = "s3", (f"--s3_endpoint_url={URL}",), AMAZON
     argv = ("-m", "moto.server", "-H", "127.0.0.1", "-p", str(PORT))
     deletes = r"DELETE /data/|POST /data/?\?delete"
+    download = r"GET /data/out\.jsonl[ ?]"
 
     def __init__(self):
         import boto3
@@ -59,6 +61,7 @@ class GCS:
     scheme, flags, variables = "gs", (), GOOGLE
     argv = ("-m", "gcp_storage_emulator", "start", "--in-memory", "-H127.0.0.1", f"--port={PORT}")
     deletes = r"DELETE /|POST /batch/"
+    download = r"GET /download/storage/v1/b/data/o/out\.jsonl\?"
 
     def __init__(self):
         from google.auth.credentials import AnonymousCredentials
@@ -99,47 +102,71 @@ def store(request, tmp_path, monkeypatch):
             emulator.kill()
 
 
-def test_a_killed_job_resumes_and_clears_its_checkpoint_in_batches(store, server):
-    store.write(
-        "in/rows.jsonl", "".join(json.dumps({"prompt": row}) + "\n" for row in ROWS).encode()
-    )
+def job_on(store, server):
+    """Writes an input of ROWS, and gives the command that answers it."""
+    lines = "".join(json.dumps({"prompt": row}) + "\n" for row in ROWS)
+    store.write("in/rows.jsonl", lines.encode())
     root = f"{store.scheme}://data"
     argv = [sys.executable, "-m", "beam_vllm", "run", "--model=m", f"--engine={server.url}"]
-    argv += [f"--input={root}/in", f"--output={root}/out.jsonl", *store.flags]
-    killed = threading.Event()
+    return [*argv, f"--input={root}/in", f"--output={root}/out.jsonl", *store.flags]
+
+
+def run_logged(store, argv):
+    """The command's exit status, and what the emulator logged meanwhile."""
+    start = os.path.getsize(store.log)
+    return subprocess.run(argv).returncode, store.log.read_bytes()[start:].decode()
+
+
+def test_a_killed_job_resumes_and_keeps_its_checkpoint(store, server):
+    argv, killed = job_on(store, server), threading.Event()
     server.respond = lambda row: (row in ROWS[:120] or killed.wait()) and row.upper()
 
-    def parts():
+    def saved_answers():
         time.sleep(1)  # Asking without a pause would starve the job.
-        return [name for name in store.names() if "/answers-" in name]
+        parts = (store.read(name) for name in store.names() if "/answers-" in name)
+        return sum(gzip.decompress(part).count(b"\n") - 1 for part in parts)
 
     with subprocess.Popen(argv) as job:
         try:
-            wait_until(
-                lambda: (
-                    job.poll() is not None
-                    or sum(store.read(name).count(b"\n") - 1 for name in parts()) == 120
-                ),
-                240,
-            )
+            wait_until(lambda: job.poll() is not None or saved_answers() == 120, 240)
             assert job.poll() is None
         finally:
             job.kill()
-    killed.set()
-    header = json.loads(store.read(parts()[0]).splitlines()[0])
-    part = json.dumps(header | {"answers": 0}).encode()
-    for number in range(15):  # As a long job would leave.
-        store.write(f"out.jsonl.checkpoint/answers-{number}.jsonl", part)
-    store.write("out.jsonl.checkpoint-of-mine", b"kept")
+            killed.set()
+    for number in range(30):  # As a long job would leave, when it is killed.
+        store.write(f".out.jsonl.parts/{number}", b"rows")
+    store.write(".out.jsonl.parts-of-mine", b"kept")
 
     server.requests.clear()
-    start = os.path.getsize(store.log)
-    subprocess.run(argv, check=True)
-    assert sorted(request.prompt for request in server.requests) == sorted(ROWS[120:])
+    status, log = run_logged(store, argv)
+    assert (status, sorted(request.prompt for request in server.requests)) == (
+        0,
+        sorted(ROWS[120:]),
+    )
     answers = [json.loads(line)["answer"] for line in store.read("out.jsonl").splitlines()]
-    assert answers == [row.upper() for row in ROWS]
-    assert store.names() == ["in/rows.jsonl", "out.jsonl", "out.jsonl.checkpoint-of-mine"]
-    assert 0 < len(re.findall(store.deletes, store.log.read_bytes()[start:].decode())) < 12
+    assert (answers, saved_answers()) == ([row.upper() for row in ROWS], len(ROWS))
+    assert [name for name in store.names() if "/answers-" not in name] == [
+        ".out.jsonl.job.json",
+        ".out.jsonl.parts-of-mine",
+        ".out.jsonl.records.zst",
+        "in/rows.jsonl",
+        "out.jsonl",
+    ]
+    assert 0 < len(re.findall(store.deletes, log)) < 15
+
+
+def test_an_edited_output_is_kept_and_an_unedited_one_is_not_downloaded(store, server):
+    argv = job_on(store, server)
+    for _ in range(2):
+        status, log = run_logged(store, argv)
+        assert (status, re.findall(store.download, log)) == (0, [])
+    written = store.read("out.jsonl")
+    store.write("out.jsonl", edited := written.replace(b"ROW 7", b"MINE7"))
+    status, log = run_logged(store, argv)
+    assert (status, store.read("out.jsonl")) == (2, edited)
+    assert re.search(store.download, log)
+    store.write("out.jsonl", written)
+    assert (run_logged(store, argv)[0], len(server.requests)) == (0, len(ROWS))
 
 
 def test_a_try_needs_none_of_beams_flags_to_reach_a_bucket(store, server, monkeypatch):

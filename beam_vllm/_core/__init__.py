@@ -1,5 +1,6 @@
 """What every layer shares: requests, rows, errors, messages, and paths and URLs."""
 
+from beam_vllm._core.checksums import ChecksumWriter, file_checksum
 from beam_vllm._core.errors import (
     BeamVLLMError,
     ConfigError,
@@ -30,6 +31,7 @@ from beam_vllm._core.files import (
     remove_file,
     remove_folder,
     replace_file,
+    store_tag,
 )
 from beam_vllm._core.interrupts import dropped_interrupts_resent
 from beam_vllm._core.messages import (

@@ -91,6 +91,14 @@ def replace_file(draft: str, path: str) -> None:
     os.replace(draft, target)
 
 
+def store_tag(url: str) -> str:
+    """Asks a bucket for its own checksum of a file, such as S3's ETag. Nothing is downloaded.
+
+    Other contents have another tag, but so may a copy of the same contents.
+    """
+    return str(_beam().checksum(url))
+
+
 def extension(path: str) -> str:
     """The lower-case extension that tells the format: `csv` for `Reviews.CSV.gz`."""
     name = re.sub(r"\.(gz|gzip|bz2|xz)$", "", os.path.basename(path).strip().lower())

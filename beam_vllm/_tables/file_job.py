@@ -348,7 +348,7 @@ class _RecordsFile:
         history = self.earlier.history(with_answers=remembers) if self.earlier else ()
         return itertools.chain([header_line(self._all.values())], history)
 
-    def before_commit(self, drafts: dict[str, str], stats: Stats) -> None:
+    def before_commit(self, checksums: dict[str, str], stats: Stats) -> None:
         workspace = self.workspace
         if workspace.old_outputs() and stats.answers < max(1, self.least_answers):
             advice = "Add --overwrite to replace it all the same." if stats.answers else ""
@@ -364,4 +364,7 @@ class _RecordsFile:
             answers=stats.answers,
             parts=workspace.sample_of_parts(self.replaced_parts),
         )
-        workspace.save_record(record, drafts)
+        workspace.save_record(record, checksums)
+
+    def after_commit(self) -> None:
+        self.workspace.record_tags()

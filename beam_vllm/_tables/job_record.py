@@ -28,6 +28,7 @@ class JobRecord:
     input_columns: list[str] = field(default_factory=list)
     types: dict[str, str] = field(default_factory=dict)  # The added columns' Arrow types, by key.
     parts: list[str] = field(default_factory=list)  # A sample of the checkpoint's files.
+    tags: dict[str, str] = field(default_factory=dict)  # The `store_tag` of each file in a bucket.
 
     @classmethod
     def read(cls, path: str) -> "JobRecord":

@@ -2,11 +2,11 @@
 
 import contextlib
 import fcntl
-import hashlib
 import json
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from beam_vllm._core import (
@@ -15,6 +15,7 @@ from beam_vllm._core import (
     beside,
     create_plain,
     exists,
+    file_checksum,
     find_files,
     is_local,
     join_path,
@@ -23,6 +24,7 @@ from beam_vllm._core import (
     remove_file,
     remove_folder,
     replace_file,
+    store_tag,
     to_json,
 )
 from beam_vllm._job import PART_NAME, list_parts, read_part
@@ -90,8 +92,16 @@ class Workspace:
                 self.refuse("was edited after it was written", path, advice)
 
     def is_edited(self, path: str) -> bool:
-        known = self.old.files.get(self.relative(path))
-        return bool(known) and _checksum(path) not in (known or ())
+        """Whether a file that the last run wrote has other contents now."""
+        name = self.relative(path)
+        known = self.old.files.get(name)
+        # Earlier releases recorded "" for a bucket's file, so there is nothing to compare it with.
+        if not known or "" in known:
+            return False
+        # An unchanged tag spares the download. A changed one proves nothing, as a copy may get one.
+        if name in self.old.tags and self.old.tags[name] == store_tag(path):
+            return False
+        return file_checksum(path) not in known
 
     def refuse(self, reason: str, path: str | None = None, advice: str = "") -> None:
         if not self.overwrite:
@@ -106,14 +116,29 @@ class Workspace:
         paths = (path for path in self.old.paths(self._record_path) if path != failed)
         return [path for path in paths if self.old.answers and exists(path)]
 
-    def save_record(self, record: JobRecord, drafts: dict[str, str]) -> None:
+    def save_record(self, record: JobRecord, checksums: dict[str, str]) -> None:
         """Runs just before the drafts replace the files, on a worker if there is a pipeline."""
         # The old checksums stay, in case the run is killed before the files are replaced.
         files = {name: sums[:1] for name, sums in self.old.files.items()}
-        for path, draft in drafts.items():
-            files[self.relative(path)] = [_checksum(draft), *files.get(self.relative(path), ())]
+        for path, checksum in checksums.items():
+            files[self.relative(path)] = [checksum, *files.get(self.relative(path), ())]
+        self._write_record(replace(record, files=files))
+
+    def record_tags(self) -> None:
+        """Adds the tags of a bucket's files to the record, and drops their old checksums.
+
+        It runs after the drafts have been renamed, which in a bucket copies them under new tags.
+        """
+        if is_local(self._record_path):
+            return
+        record = JobRecord.read(self._record_path)
+        tags = {self.relative(path): store_tag(path) for path in filter(exists, self._paths)}
+        files = {name: sums[:1] for name, sums in record.files.items()}
+        self._write_record(replace(record, files=files, tags=tags))
+
+    def _write_record(self, record: JobRecord) -> None:
         with create_plain(draft := join_path(self.destination.parts_folder, "record")) as file:
-            file.write(to_json(vars(record) | {"files": files}))
+            file.write(to_json(vars(record)))
         replace_file(draft, self._record_path)
 
     def finish(self) -> None:
@@ -265,14 +290,6 @@ def keep_private(paths: Iterable[str], inputs: Sequence[str]) -> None:
             if not os.path.exists(path):
                 os.makedirs(path)
             os.chmod(path, os.stat(path).st_mode & ~closed)
-
-
-def _checksum(path: str) -> str:
-    """None for a bucket's files, which would have to be downloaded."""
-    if not is_local(path):
-        return ""
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
 def _probe(path: str, what: str) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import glob
 import gzip
+import io
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,6 +13,7 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple, Protocol
 
 from beam_vllm._core import (
+    ChecksumWriter,
     ConfigError,
     Json,
     Record,
@@ -141,6 +143,7 @@ class OutputFile(NamedTuple):
     path: str
     runs: list[Run]
     stats: Stats
+    checksum: str = ""  # Known once its draft is written.
 
 
 class RecordsFile(Protocol):
@@ -153,8 +156,11 @@ class RecordsFile(Protocol):
 
     def first_lines(self) -> Iterable[bytes]: ...
 
-    def before_commit(self, drafts: dict[str, str], stats: Stats) -> None:
-        """Takes each output file's draft by its path. It may raise, to keep the old files."""
+    def before_commit(self, checksums: dict[str, str], stats: Stats) -> None:
+        """Takes each output file's checksum by its path. It may raise, to keep the old files."""
+
+    def after_commit(self) -> None:
+        """Is called once the output's files are in their places."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,14 +212,18 @@ class Writer:
     def write(self, output: OutputFile) -> tuple[str, OutputFile]:
         """Gives the draft's path."""
         draft = new_path(self.destination.parts_folder)
-        with writing(output.path), create_plain(draft) as file:
+        with (
+            writing(output.path),
+            create_plain(draft) as plain,
+            io.BufferedWriter(summed := ChecksumWriter(plain)) as file,
+        ):
             if self.records_file and output.path == self.records_file.path:
                 with zstd.open(file, "wb", level=1) as start:
                     start.writelines(self.records_file.first_lines())
                 copy_stored(output.runs, file)
             else:
                 self._write_rows(file, output)
-        return draft, output
+        return draft, output._replace(checksum=summed.checksum)
 
     def _write_rows(self, file: Any, output: OutputFile) -> None:
         destination = self.destination
@@ -233,15 +243,17 @@ class Writer:
         drafts = sorted(drafts, key=lambda draft: draft[1].path in shards)
         stats = drafts[-1][1].stats
         if self.records_file and exists(drafts[0][0]):
-            paths = {output.path: draft for draft, output in drafts}
-            del paths[self.records_file.path]
-            self.records_file.before_commit(paths, stats)
+            checksums = {output.path: output.checksum for _, output in drafts}
+            del checksums[self.records_file.path]
+            self.records_file.before_commit(checksums, stats)
         for draft, output in drafts:
             if exists(draft) or not exists(output.path):
                 with writing(output.path):
                     replace_file(draft, output.path)
         if not stats.first_problems:
             remove_file(self.destination.failed_path)
+        if self.records_file:
+            self.records_file.after_commit()
         remove_folder(self.destination.parts_folder)
         return stats
 
