@@ -48,6 +48,7 @@ from beam_vllm._core.messages import (
     spell,
 )
 from beam_vllm._core.pages import PAGE_SIZE, Page, checksum_of, is_pdf, open_image, open_pdf
+from beam_vllm._core.readers import Readers
 from beam_vllm._core.records import Layout, Problem, Record
 from beam_vllm._core.requests import (
     FIELDS,

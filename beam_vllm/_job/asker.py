@@ -57,7 +57,7 @@ class Asker:
         if step.checkpoint_dir is not None:
             about: Json = {"settings": step.settings(self.task)}
             about |= {"output": step.output_id} if step.output_id else {}
-            self._writer = writer_for(step.id, step.checkpoint_dir, about)
+            self._writer = writer_for(step.id, step.checkpoint_dir, about, step.readers)
 
     def ask(self, item: WorkItem, origin: Any = None) -> Iterator[Outcome]:
         """Gives the rows that have finished, each with its `origin` as the tag.

@@ -21,6 +21,7 @@ from beam_vllm._core import (
     BeamVLLMError,
     ConfigError,
     Json,
+    Readers,
     Row,
     cells_of,
     create_plain,
@@ -131,9 +132,9 @@ def _record(line: Json, key_suffix: str, saved_at: float) -> SavedReply:
 class PartWriter:
     """One for each step and process, however many threads and bundles that has."""
 
-    def __init__(self, folder: str, about: Json) -> None:
+    def __init__(self, folder: str, about: Json, readers: Readers) -> None:
         """`about` holds more fields for each part's header."""
-        self._folder, self._about = folder, about
+        self._folder, self._about, self._readers = folder, about, readers
         self._unsaved: collections.deque[SavedReply] = collections.deque()
         self._error: BeamVLLMError | None = None
         self._saving, self._timing = threading.Lock(), threading.Lock()
@@ -190,7 +191,8 @@ class PartWriter:
         for attempt in range(_SAVE_ATTEMPTS):
             time.sleep(0.2 * attempt)
             try:
-                with create_plain(join_path(self._folder, name)) as file:
+                with create_plain(path := join_path(self._folder, name)) as file:
+                    self._readers.restrict(path)  # A shared folder may not be ours to close.
                     _write_part(file, records, self._about)
                 return True
             except Exception as error:
@@ -207,9 +209,9 @@ _lock = threading.Lock()
 _writers: weakref.WeakValueDictionary[str, PartWriter] = weakref.WeakValueDictionary()
 
 
-def writer_for(step_id: str, folder: str, about: Json) -> PartWriter:
+def writer_for(step_id: str, folder: str, about: Json, readers: Readers) -> PartWriter:
     with _lock:
-        return _writers.setdefault(step_id, PartWriter(folder, about))
+        return _writers.setdefault(step_id, PartWriter(folder, about, readers))
 
 
 class Identity(NamedTuple):

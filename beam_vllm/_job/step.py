@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from beam_vllm._core import (
     ConfigError,
     Failure,
+    Readers,
     Record,
     Row,
     RowFault,
@@ -81,6 +82,7 @@ class Step:
     notes: Mapping[str, Any] = field(default_factory=dict)  # More settings that keys depend on.
     saved_since: float = 0  # Answers that were saved before this time are asked again.
     output_id: str = ""  # Marks the saved answers as those of one output.
+    readers: Readers = Readers()  # Who may read the saved answers.
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     built_at: float = field(default_factory=time.time)
 

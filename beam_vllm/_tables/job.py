@@ -13,6 +13,7 @@ from beam_vllm._core import (
     ConfigError,
     Failure,
     Json,
+    Readers,
     RowFault,
     Spelling,
     as_python,
@@ -61,6 +62,7 @@ class Sink(NamedTuple):
     format: str = ""  # The output's, if there is one.
     output_id: str = ""  # Marks the saved answers as this output's.
     saved_since: float = 0  # Answers that were saved before this time are asked again.
+    readers: Readers = Readers()  # Who may read the saved answers.
 
 
 class TableJob:
@@ -141,6 +143,7 @@ class TableJob:
                 recorder=ModelRecorder(self.columns, name, sink.format == "parquet" and not batch),
                 saved_since=sink.saved_since,
                 output_id=sink.output_id,
+                readers=sink.readers,
                 **how,
             )
             return ModelLink(step, name)
@@ -171,6 +174,7 @@ class TableJob:
             spelling=self.spelling,
             saved_since=sink.saved_since,
             output_id=sink.output_id,
+            readers=sink.readers,
         )
 
     def chain(
