@@ -5,9 +5,8 @@ import json
 
 from beam_vllm._cli.console import printable, say
 from beam_vllm._cli.flags import Parser
-from beam_vllm._core import ConfigError, create_plain, extension, find_files
+from beam_vllm._core import ConfigError, Readers, create_plain, extension, find_files
 from beam_vllm._tables.evaluate import evaluate
-from beam_vllm._tables.workspace import keep_private
 from beam_vllm.io import Destination
 
 
@@ -47,7 +46,8 @@ def main(words: list[str]) -> int:
         try:
             with create_plain(args.report) as file:
                 # It quotes the tables' rows.
-                keep_private([args.report], find_files([*files, *filter(None, [args.gold_table])]))
+                tables = find_files([*files, *filter(None, [args.gold_table])])
+                Readers.of(tables).restrict(args.report)
                 file.write(result.to_html().encode(errors="backslashreplace"))
         except OSError as error:
             raise ConfigError(f"Cannot write the report {args.report}: {error}.") from error

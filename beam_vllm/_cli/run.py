@@ -15,14 +15,14 @@ from beam_vllm._cli.console import STATUS, say, showing_progress
 from beam_vllm._cli.screen import preview, report, show_estimate, show_rows
 from beam_vllm._cli.settings import make_job, read_flag_texts, table_settings, task_of
 from beam_vllm._client import shut_down
-from beam_vllm._core import LOG, ConfigError, Failure, Json, Row, find_files, fold
+from beam_vllm._core import LOG, ConfigError, Failure, Json, Readers, Row, find_files, fold
 from beam_vllm._tables.corrections import Corrections
 from beam_vllm._tables.estimate import Estimate
 from beam_vllm._tables.file_job import FileJob, Source, WriteOptions
 from beam_vllm._tables.job import Sink, TableJob
 from beam_vllm._tables.requests import RequestBuilder
 from beam_vllm._tables.scan import Scan, random_sample
-from beam_vllm._tables.workspace import Workspace, find_inputs, keep_private
+from beam_vllm._tables.workspace import Workspace, find_inputs, make_private_folder
 from beam_vllm.engines import engine_by_name
 from beam_vllm.io import Destination, Input, ReadSettings, Stats
 
@@ -55,17 +55,19 @@ def run(args: argparse.Namespace, beam_words: Sequence[str]) -> bool:
     source = _source(args, RequestBuilder(task_of(args), settings), workspace, is_local)
     if workspace and source.scan.is_batch and workspace.destination.format == "jsonl":
         workspace.destination = replace(workspace.destination, format="batch")
-    job = make_job(args, settings, engine, source.scan, _sink(args, workspace))
+    tables = find_files([path for path in (args.examples, args.corrections) if path])
+    readers = Readers.of([*source.files.files, *tables])
+    job = make_job(args, settings, engine, source.scan, _sink(args, workspace, readers))
     if args.preview:
         preview(source.items(), job, args.preview)
         return True
 
     with (
-        workspace.claimed(source.files.files) if workspace else contextlib.nullcontext(),
+        workspace.claimed(readers) if workspace else contextlib.nullcontext(),
         _engine_stopped_after(workspace),
     ):
         if args.checkpoint_dir and job.step.checkpoint_dir:
-            keep_private([job.step.checkpoint_dir], source.files.files)
+            make_private_folder(job.step.checkpoint_dir, readers)
         if args.estimate:
             job.check_failures(_estimate(args, job, source, workspace))
             return True
@@ -177,11 +179,11 @@ def _check_default_column(row: Row) -> None:
         )
 
 
-def _sink(args: argparse.Namespace, workspace: Workspace | None) -> Sink:
+def _sink(args: argparse.Namespace, workspace: Workspace | None, readers: Readers) -> Sink:
     if not workspace:
-        return Sink(saved_since=time.time() if args.fresh else 0)
+        return Sink(saved_since=time.time() if args.fresh else 0, readers=readers)
     since = workspace.fresh_since() if args.fresh else 0
-    return Sink(workspace.destination.format, workspace.output_id, since)
+    return Sink(workspace.destination.format, workspace.output_id, since, readers)
 
 
 def _estimate(

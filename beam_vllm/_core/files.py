@@ -11,6 +11,7 @@ from typing import IO, Any
 from urllib.parse import unquote
 
 from beam_vllm._core.errors import InputError
+from beam_vllm._core.readers import Readers
 
 _URL = re.compile(r"\s*[a-zA-Z][-a-zA-Z0-9+.]*://")
 _COMPRESSED = (".bz2", ".deflate", ".gz", ".lzma", ".xz", ".zst", ".zstd")
@@ -82,12 +83,15 @@ def list_files(folder: str, pattern: str) -> list[str]:
 
 
 def replace_file(draft: str, path: str) -> None:
-    """A local file keeps its mode, and a link its target."""
+    """A local file keeps its mode and its group, and a link its target."""
     if not is_local(path):
         return _beam().rename([draft], [path])
     target = os.path.realpath(path)
     if os.path.exists(target):
+        with contextlib.suppress(OSError):  # Only a group's members may give it a file.
+            os.chown(draft, -1, os.stat(target).st_gid)
         shutil.copymode(target, draft)
+        Readers.of([target]).restrict(draft)
     os.replace(draft, target)
 
 

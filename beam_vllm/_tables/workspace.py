@@ -12,6 +12,7 @@ from typing import Any
 from beam_vllm._core import (
     BeamVLLMError,
     ConfigError,
+    Readers,
     beside,
     create_plain,
     exists,
@@ -58,6 +59,7 @@ class Workspace:
         self._summary_path = hidden_beside(destination.path, ".summary.json")
         self._fresh_path = f"{self.checkpoint.rstrip('/')}/fresh-since"
         self.old = JobRecord.read(self._record_path)
+        self._readers = Readers()
 
     @property
     def _paths(self) -> list[str]:
@@ -192,8 +194,12 @@ class Workspace:
             file.write(str(since).encode())
 
     @contextlib.contextmanager
-    def claimed(self, inputs: Sequence[str]) -> Iterator[None]:
-        """Proves that the output can be written, and keeps a second local run away from it."""
+    def claimed(self, readers: Readers) -> Iterator[None]:
+        """Proves that the output can be written, and keeps a second local run away from it.
+
+        From then on, the job's own files are closed to all but `readers`.
+        """
+        self._readers = readers
         path = self.destination.path
         if is_local(path) and os.path.exists(path) and not os.access(path, os.W_OK):
             raise ConfigError(f"Cannot write --output {path}: the file is read-only.")
@@ -202,8 +208,11 @@ class Workspace:
             _probe(join_path(self.checkpoint, ".probe"), f"--checkpoint_dir {self.checkpoint}")
         with self._locked() if is_local(path) else contextlib.nullcontext():
             self.old = JobRecord.read(self._record_path)  # Another run may just have ended.
-            keep_private([self.checkpoint, self.destination.parts_folder], inputs)
-            keep_private(filter(exists, [self.destination.failed_path, self.records_path]), inputs)
+            # A new output is drafted in the parts folder, and is no more open than that.
+            for folder in (self.checkpoint, self.destination.parts_folder):
+                make_private_folder(folder, readers)
+            for file in (self.destination.failed_path, self.records_path, self._record_path):
+                readers.restrict(file)
             yield
 
     @contextlib.contextmanager
@@ -237,6 +246,7 @@ class Workspace:
     def save_summary(self, summary: dict[str, Any]) -> None:
         """Runs on a worker. A file is the one way back that every runner has."""
         with create_plain(self._summary_path) as file:
+            self._readers.restrict(self._summary_path)  # It quotes labels, and a failed row.
             file.write(json.dumps(summary).encode())
 
     def take_summary(self) -> dict[str, Any]:
@@ -281,15 +291,12 @@ def find_inputs(patterns: Sequence[str], exclude: Sequence[str] = ()) -> list[st
     ] or files
 
 
-def keep_private(paths: Iterable[str], inputs: Sequence[str]) -> None:
-    """Closes files and folders to whoever cannot read the input. Missing folders are made."""
-    modes = [os.stat(path).st_mode for path in inputs if is_local(path)]
-    closed = sum(who for who in (0o070, 0o007) if not all(mode & who & 0o444 for mode in modes))
-    for path in filter(is_local, paths if closed else ()):
-        with contextlib.suppress(OSError):  # It may be someone else's, or have no modes.
-            if not os.path.exists(path):
-                os.makedirs(path)
-            os.chmod(path, os.stat(path).st_mode & ~closed)
+def make_private_folder(folder: str, readers: Readers) -> None:
+    """Closes a local folder to all but `readers`, and for that makes it if it is missing."""
+    if readers.limits and is_local(folder):
+        with contextlib.suppress(OSError):  # The first write there reports it.
+            os.makedirs(folder, exist_ok=True)
+        readers.restrict(folder)
 
 
 def _probe(path: str, what: str) -> None:
