@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 from tqdm.auto import tqdm
 
-from beam_vllm._core import RowError, dropped_interrupts_resent
+from beam_vllm._core import RowError, dropped_interrupts_resent, is_local
 from beam_vllm._server import starting_activity
 from beam_vllm._tables.columns import STUDENT
 from beam_vllm._tables.corrections import Corrections
@@ -56,6 +56,10 @@ def run(
         scan=scan,
         fallback=None if fallback is None else model_named(fallback, "fallback", like=model),
     )
+    if (folder := job.step.checkpoint_dir) and is_local(folder):
+        # Nothing says who else may read rows that are in memory, so a new folder is private.
+        with contextlib.suppress(OSError):  # It exists, or else the first save says what is wrong.
+            os.makedirs(folder, 0o700)
     items = list(with_samples(table, given.answers_per_row))
     chain, to_ask = job.chain(), len(items)
     if corrections is not None:
