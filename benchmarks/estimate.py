@@ -30,7 +30,7 @@ def _rows(load: Load, median_words: int) -> list[dict[str, str]]:
 
 
 def _figures(line: str) -> list[float]:
-    """The estimate and the ends of its range. A time is given in seconds."""
+    """The estimate, if there is one, and the ends of its range. A time is given in seconds."""
     found = re.findall(r"\d[\d,:]*", line.replace(",", ""))[:3]
     return [sum(int(n) * 60**i for i, n in enumerate(reversed(f.split(":")))) for f in found]
 
@@ -54,9 +54,10 @@ def compare(load: Load, median_words: int, sample: int, tries: int, folder: Path
             command.timed(load, *flags, f"--estimate={sample}")
         cells = []
         for name, truth in actual.items():
-            value, low, high = _figures(re.findall(f"{name}:(.*)", printed.getvalue())[0])
+            *value, low, high = _figures(re.findall(f"{name}:(.*)", printed.getvalue())[0])
             place = "inside" if low <= truth <= high else "outside"
-            cells.append(f"{name} {value / truth - 1:+.1%} (truth {place} the range)")
+            errors = " to ".join(f"{one / truth - 1:+.1%}" for one in value or (low, high))
+            cells.append(f"{name} {errors} (truth {place} the range)")
         print(", ".join(cells), flush=True)
 
 
@@ -65,17 +66,22 @@ def main() -> None:
     parser.add_argument("--engine", choices=["simulated", "real"], default="simulated")
     parser.add_argument("--model", default=MODEL, help="for real vLLM")
     parser.add_argument("--tries", type=int, default=3, help="estimates, each of another sample")
+    parser.add_argument(
+        "--sample", type=int, help="rows in each; by default, enough to fill the slots"
+    )
     args = parser.parse_args()
     flags = {"enable-prefix-caching": False}  # No run may find another's prompts.
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         if args.engine == "simulated":
             os.environ.update(simulated_env(folder))
             sys.path.insert(0, str(SIMULATOR))
-            compare(Load("simulated", True, 8000, 1024, flags), 100, 1000, args.tries, Path(folder))
+            load = Load("simulated", True, 8000, 1024, flags)
+            compare(load, 100, args.sample or 1000, args.tries, Path(folder))
         else:
             # So few slots that a small sample fills them.
             flags |= {"max-num-seqs": 4, "max-model-len": 1024, "kv-cache-memory-bytes": 256 << 20}
-            compare(Load(args.model, False, 160, 16, flags), 15, 40, args.tries, Path(folder))
+            load = Load(args.model, False, 160, 16, flags)
+            compare(load, 15, args.sample or 40, args.tries, Path(folder))
 
 
 if __name__ == "__main__":

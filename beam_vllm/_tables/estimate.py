@@ -20,6 +20,7 @@ from beam_vllm.io import Stats
 
 _Z = 2  # Standard errors on each side: right about 19 times in 20.
 _LEAST_TIME_ERROR = 0.05  # A machine's speed drifts, whatever the sample.
+_LEAST_ERROR_OF_BOUNDS = 0.25  # A batch or two are over soon, so they feel that drift more.
 
 
 class _Range(NamedTuple):
@@ -104,15 +105,13 @@ class Estimate:
         answer_tokens = _total(answers, [a.completion_tokens for a in answers], sizes)
         yield f"Prompt tokens:  {prompt_tokens.show('{:,.0f}'.format)}"
         yield f"Answer tokens:  {answer_tokens.show('{:,.0f}'.format)}"
-        errors = [one.error / one.value for one in (prompt_tokens, answer_tokens) if one.value]
-        yield from self._time_lines(len(sizes), max([_LEAST_TIME_ERROR, *errors]), price_per_hour)
+        yield from self._time_lines(len(sizes), price_per_hour)
         for problem in ("too long", "cut off", "invalid", "unsure", "failed otherwise"):
             count = sum(answer.problem == problem for answer in answers)
             if count or problem not in ("unsure", "failed otherwise"):
                 yield f"{problem.capitalize() + ':':15} {_share(count, len(answers), len(sizes))}"
 
-    def _time_lines(self, rows: int, error: float, price: float | None) -> Iterator[str]:
-        """`error` is the share by which the sample's rows may be more or less work than all."""
+    def _time_lines(self, rows: int, price: float | None) -> Iterator[str]:
         answers, times = self._answers, [a.seconds for a in self._answers if a.seconds is not None]
         if len(times) < 4:
             yield "Time:           not measured, as too few rows needed the engine"
@@ -123,7 +122,7 @@ class Estimate:
         seconds = (
             _seconds_when_full(times[1:], rows * share, window)
             if is_full
-            else _bounds_of_seconds(times, rows * share, window, error)
+            else _bounds_of_seconds(times, rows * share, window)
         )
         yield f"Time:           {seconds.show(_duration)} on this machine, after the engine's start"
         if not is_full and len(answers) < rows:
@@ -183,7 +182,7 @@ def _seconds_when_full(times: list[float], rows: float, window: int) -> _Range:
     return _Range(seconds, seconds * max(1 / math.sqrt(len(steady)), _LEAST_TIME_ERROR))
 
 
-def _bounds_of_seconds(times: list[float], rows: float, window: int, error: float) -> _Bounds:
+def _bounds_of_seconds(times: list[float], rows: float, window: int) -> _Bounds:
     """The least and the most time for `rows`, from a sample that did not keep the engine full.
 
     Such a sample is answered in a batch or two, so the gaps between its answers say nothing. At
@@ -194,7 +193,8 @@ def _bounds_of_seconds(times: list[float], rows: float, window: int, error: floa
     open_requests = np.minimum(np.arange(count, 0, -1), window)
     seconds_open = float(open_requests @ np.diff(times)) / count
     least, most = max(elapsed, seconds_open * rows / window), elapsed * rows / count
-    return _Bounds(least / (1 + _Z * error), most * (1 + _Z * error))
+    margin = 1 + _Z * max(1 / math.sqrt(count), _LEAST_ERROR_OF_BOUNDS)
+    return _Bounds(least / margin, most * margin)
 
 
 def _share(count: int, sample: int, total: int) -> str:

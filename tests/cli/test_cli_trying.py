@@ -110,7 +110,7 @@ def test_a_sample_that_is_answered_in_one_batch_gives_a_range(run, server, rows,
         for end in re.search(r"Time: +([\d:]+) to ([\d:]+)", out).groups()
     )
     # A batch takes at least half a second, whether it holds the sample's 9 rows or all 64.
-    assert 0.4 * rows / 64 <= low < high >= 0.5 * rows / 9
+    assert 0.25 * rows / 64 <= low < high >= 0.5 * rows / 9
     assert min(map(float, re.search(r"Cost: +([\d.]+) to ([\d.]+)", out).groups())) > 0
     assert re.findall(r"--estimate (\d+)", out) == advice
 
