@@ -3,6 +3,7 @@
 from beam_vllm._job.asker import Asker, LocalPass, count_outcome
 from beam_vllm._job.checkpoint import PART_NAME, SavedReply, cells_checksum, list_parts, read_part
 from beam_vllm._job.failure_limits import add_counts, check_ratio, count_of
+from beam_vllm._job.first_paths import FirstPaths
 from beam_vllm._job.programs import MOST_CALLS, SAMPLE, Ask, CallError, Program
 from beam_vllm._job.saved import (
     Index,

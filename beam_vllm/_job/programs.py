@@ -139,6 +139,7 @@ class Ask:
         self.prompt_tokens = self.completion_tokens = self.steps = 0
         self.job_error: BeamVLLMError | None = None
         self._models, self._row, self._owner, self._save = models, item.key, item.owner, save
+        self._respelling = item.respelling
         self._copy = saved.copy or os.urandom(8).hex()
         self._saved: dict[tuple[str, int], list[SavedReply]] = collections.defaultdict(list)
         for record in sorted(saved.records, key=lambda record: record.retry):
@@ -167,6 +168,8 @@ class Ask:
             try:
                 keyed = self._save is not None
                 prepared = task.prepare(request, keyed=keyed, cell_tags=self.cell_tags)[0]
+                if self._respelling:
+                    prepared.key = task.prepare(self._respelling.of(request), keyed=True)[0].key
                 result, attempts = await self._answer(task, prepared, handler)
             except RowFault as fault:
                 result = fault

@@ -26,6 +26,7 @@ from beam_vllm._core import (
     setting,
 )
 from beam_vllm._job.checkpoint import element_key, identity_of, owner_of
+from beam_vllm._job.first_paths import FirstPaths, Respelling
 from beam_vllm._job.programs import Program
 from beam_vllm._job.saved import URL_SETTING, WEIGHTS_SETTING, Saved
 from beam_vllm._tasks import LoadedModel, ModelSpec, PreparedRequest, Task, digest, seconds
@@ -42,6 +43,7 @@ class WorkItem:
     is_repeat: bool = False  # An equal row goes just before it.
     origin: Any = None  # Where a pipeline puts it back, after a sort or a shuffle.
     sort_key: bytes = b""
+    respelling: Respelling | None = None  # For the keys of a program's calls.
 
     def __getstate__(self) -> bytes:
         # Beam pickles some elements to measure them, and its pickler fails on a schema's class
@@ -83,6 +85,7 @@ class Step:
     saved_since: float = 0  # Answers that were saved before this time are asked again.
     output_id: str = ""  # Marks the saved answers as those of one output.
     readers: Readers = Readers()  # Who may read the saved answers.
+    first_paths: FirstPaths = FirstPaths()  # How keys spell the paths of documents.
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     built_at: float = field(default_factory=time.time)
 
@@ -111,15 +114,21 @@ class Step:
         sample = (
             f"+{element.sample}" if keyed and isinstance(element, Row) and element.sample else ""
         )
+        respelling = self.first_paths.respelling(element) if keyed else None
 
         if self.program and not self.request_fn:
-            names = (element_key(element) + sample, owner_of(element)) if keyed else ("", "")
-            return WorkItem(element, None, *names), None
+            first = self.first_paths.row(element)
+            names = (element_key(first) + sample, owner_of(first)) if keyed else ("", "")
+            return WorkItem(element, None, *names, respelling=respelling), None
         try:
             request = self.request_fn(element) if self.request_fn else element
             prepared, prompt = task.prepare(request, keyed=keyed)
+            stored = request
             if keyed and self.key_fn and self.request_fn and (other := self.key_fn(element)):
-                prepared.key = task.prepare(self.request_fn(other), keyed=True)[0].key
+                stored = self.request_fn(other)
+            stored = respelling.of(stored) if respelling else stored
+            if stored is not request:
+                prepared.key = task.prepare(stored, keyed=True)[0].key
         except RowFault as fault:
             return WorkItem(element, fault), None
         except Exception as error:
@@ -127,8 +136,9 @@ class Step:
             return WorkItem(element, RowFault("invalid_request", message)), None
         prepared.key += sample
         if keyed and (self.program or not prepared.deterministic):
-            prepared.owner = owner_of(element)
-        return WorkItem(element, prepared, prepared.key, prepared.owner), prompt
+            prepared.owner = owner_of(self.first_paths.row(element))
+        names = (prepared.key, prepared.owner)
+        return WorkItem(element, prepared, *names, respelling=respelling), prompt
 
 
 def make_step(model: ModelSpec, **given: Any) -> Step:

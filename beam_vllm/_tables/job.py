@@ -23,7 +23,7 @@ from beam_vllm._core import (
     set_to,
     setting,
 )
-from beam_vllm._job import check_ratio, make_step
+from beam_vllm._job import FirstPaths, check_ratio, make_step
 from beam_vllm._tables.batch import BatchRequestBuilder
 from beam_vllm._tables.chain import Chain, Link, ModelLink
 from beam_vllm._tables.columns import AnswerColumns, ModelRecorder
@@ -144,6 +144,7 @@ class TableJob:
                 saved_since=sink.saved_since,
                 output_id=sink.output_id,
                 readers=sink.readers,
+                first_paths=scan.first_paths if scan else FirstPaths(),
                 **how,
             )
             return ModelLink(step, name)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from beam_vllm._core import LOG, Failure, Json, Row, cell_text, set_to, setting, to_json
+from beam_vllm._job import FirstPaths
 from beam_vllm._tables.batch import RepeatedIds, is_batch
 from beam_vllm._tables.requests import RequestBuilder
 from beam_vllm._tables.templates import look_up
@@ -25,7 +26,14 @@ _WORTH_GROUPING = 0.2
 class Scan:
     """`columns` has those of each file that has rows. Rows in memory have the file ""."""
 
-    def __init__(self, builder: RequestBuilder, *, is_whole: bool = True) -> None:
+    def __init__(
+        self,
+        builder: RequestBuilder,
+        *,
+        is_whole: bool = True,
+        first_paths: FirstPaths | None = None,
+    ) -> None:
+        self.first_paths = first_paths or FirstPaths()
         self.builder, self.profile = builder, PromptProfile(builder)
         self.is_whole = is_whole  # Otherwise it reads only the input's start.
         self.columns: dict[str, dict[str, Any]] = {}
@@ -54,7 +62,7 @@ class Scan:
                 ids.add(item)
                 self.profile.add_body(item["body"])
             else:
-                self.profile.add(item)
+                self.profile.add(self.first_paths.row(item))
         for path, columns in () if self.is_batch else self.columns.items():
             builder.check(list(columns | hidden[path]), path or "the input")
 
