@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,6 +23,7 @@ from beam_vllm._tables.file_job import FileJob, Source, WriteOptions
 from beam_vllm._tables.job import Sink, TableJob
 from beam_vllm._tables.requests import RequestBuilder
 from beam_vllm._tables.scan import Scan, random_sample
+from beam_vllm._tables.spelled_folders import SpelledFolders
 from beam_vllm._tables.workspace import Workspace, find_inputs, make_private_folder
 from beam_vllm.engines import engine_by_name
 from beam_vllm.io import Destination, Input, ReadSettings, Stats
@@ -68,6 +70,7 @@ def run(args: argparse.Namespace, beam_words: Sequence[str]) -> bool:
     ):
         if args.checkpoint_dir and job.step.checkpoint_dir:
             make_private_folder(job.step.checkpoint_dir, readers)
+        source.folders.save()
         if args.estimate:
             job.check_failures(_estimate(args, job, source, workspace))
             return True
@@ -135,10 +138,11 @@ def _source(
             sample = random_sample(files.items(), args.sample, args.sample_seed or 0)
     # A cluster's input may be huge, so it is read here only if earlier answers must be matched.
     has_links = args.retry_failed or args.corrections or (workspace and workspace.old.is_repaired)
-    scan = Scan(
-        builder, is_whole=bool(args.sample or (not args.preview and (is_local or has_links)))
-    )
-    source = Source(files, scan, sample)
+    is_whole = bool(args.sample or (not args.preview and (is_local or has_links)))
+    checkpoint = args.checkpoint_dir and os.path.expanduser(args.checkpoint_dir)
+    folders = workspace.spelled_folders(files) if workspace else SpelledFolders(files, checkpoint)
+    scan = Scan(builder, is_whole=is_whole, first_paths=folders.first_paths)
+    source = Source(files, scan, folders, sample)
     _read_into(scan, source.items() if scan.is_whole else files.head(), files.files)
     for path in files.files if scan.is_whole and not source.is_part else ():
         if path not in scan.columns:

@@ -18,7 +18,7 @@ from beam_vllm._core import (
     exists,
     remove_file,
 )
-from beam_vllm._job import describe_difference, differing
+from beam_vllm._job import FirstPaths, describe_difference, differing
 from beam_vllm._tables.chain import Link
 from beam_vllm._tables.columns import CORRECTIONS
 from beam_vllm._tables.corrections import Corrections
@@ -27,6 +27,7 @@ from beam_vllm._tables.job_record import JobRecord
 from beam_vllm._tables.kept import KeptAnswers, Records, RowKeys, Run, header_line, record_line
 from beam_vllm._tables.migration import OldOutput
 from beam_vllm._tables.scan import Scan
+from beam_vllm._tables.spelled_folders import SpelledFolders
 from beam_vllm._tables.workspace import Workspace
 from beam_vllm.io import Input, Stats, Writer, check_xlsx_size, column_types_of
 
@@ -52,6 +53,7 @@ class Source:
 
     files: Input
     scan: Scan
+    folders: SpelledFolders
     sample: list[Row | Failure] | None = None
 
     @property
@@ -130,6 +132,7 @@ class FileJob:
             least_answers=0 if options.retry_failed else self._least_answers(),
             may_change=options.fresh or options.retry_failed or self._is_another_job(),
             replaced_parts=self._replaced_parts,
+            first_paths=scan.first_paths,
         )
         is_parquet = destination.format == "parquet"
         self.writer = Writer(
@@ -212,7 +215,12 @@ class FileJob:
             table = corrections_run and corrections_run.corrections
             left_out = [name for name, run in earlier.runs.items() if run.corrections == table]
             kept = KeptAnswers(
-                earlier, job.columns, self.items, left_out, asks_unsure=options.retry_failed
+                earlier,
+                job.columns,
+                self.items,
+                left_out,
+                self._source.scan.first_paths,
+                asks_unsure=options.retry_failed,
             )
         if options.corrections:
             columns, is_whole = self._source.scan.column_names, not self._source.is_part
@@ -302,6 +310,7 @@ class FileJob:
             model=self._run.model,
             is_repaired=is_repaired,
             prompts=np.unique(self._checksums)[:_SKETCH_SIZE].tolist(),
+            folders=self._source.folders.for_record,
         )
 
     def _parts_that_fresh_replaces(self) -> list[str]:
@@ -330,12 +339,16 @@ class _RecordsFile:
     least_answers: int  # With fewer, the old output is better than the new one.
     may_change: bool  # Whether rows may get other answers than they had.
     replaced_parts: list[str]
+    first_paths: FirstPaths
 
     def __post_init__(self) -> None:
         self.path = self.workspace.records_path
         self._ids = [run.id for run in self.runs]
         self._all = (self.earlier.runs if self.earlier else {}) | {run.id: run for run in self.runs}
-        self._keys = {name: RowKeys(run.fields, run.images) for name, run in self._all.items()}
+        self._keys = {
+            name: RowKeys(run.fields, run.images, self.first_paths)
+            for name, run in self._all.items()
+        }
 
     def line(self, record: Record) -> bytes:
         if record.answer is None:

@@ -29,6 +29,7 @@ class JobRecord:
     types: dict[str, str] = field(default_factory=dict)  # The added columns' Arrow types, by key.
     parts: list[str] = field(default_factory=list)  # A sample of the checkpoint's files.
     tags: dict[str, str] = field(default_factory=dict)  # The `store_tag` of each file in a bucket.
+    folders: dict[str, str] | None = None  # How the folders of documents were first spelled.
 
     @classmethod
     def read(cls, path: str) -> "JobRecord":
@@ -47,6 +48,12 @@ class JobRecord:
 def hidden_beside(output: str, suffix: str) -> str:
     target = resolved(output)
     return beside(target, f".{os.path.basename(target)}{suffix}")
+
+
+def for_record(path: str, record_path: str) -> str:
+    """The name under which a record knows a path, however that path is spelled."""
+    folder, path = os.path.dirname(resolved(record_path)), resolved(path)
+    return os.path.relpath(path, folder) if is_local(path) and is_local(folder) else path
 
 
 def from_record(name: str, record_path: str) -> str:

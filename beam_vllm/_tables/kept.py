@@ -29,7 +29,7 @@ from beam_vllm._core import (
     read_bytes,
     to_json,
 )
-from beam_vllm._job import cells_checksum, temporary_file_errors
+from beam_vllm._job import FirstPaths, cells_checksum, temporary_file_errors
 from beam_vllm._tables.chain import passed_on
 from beam_vllm._tables.columns import CORRECTIONS, AnswerColumns
 from beam_vllm._tables.corrections import answer_digest
@@ -59,13 +59,18 @@ class Run(NamedTuple):
 class RowKeys:
     """A row's key is a digest of what a run asked about it, so other cells are free to change."""
 
-    def __init__(self, fields: Sequence[str], images: Sequence[str]) -> None:
+    def __init__(
+        self, fields: Sequence[str], images: Sequence[str], first_paths: FirstPaths | None = None
+    ) -> None:
+        self._first_paths = first_paths or FirstPaths()
         self._fields, self._images = fields, [Template("image", text) for text in images]
         self._names = to_json([fields, images])
 
     def of(self, row: Row) -> str:
         texts = [cell_text(look_up(row, name)) for name in self._fields]
         pictures = images_in(row, self._images, texts)
+        if respelling := self._first_paths.respelling(row):
+            texts, pictures = respelling.of(texts), list(map(respelling.of_image, pictures))
         asked = to_json([row.sample or 0, texts, list(map(_content_of, pictures))])
         return hashlib.blake2b(self._names + asked, digest_size=12).hexdigest()
 
@@ -166,6 +171,7 @@ class KeptAnswers:
     Args:
         items: Gives the input's rows, with one for each sample.
         left_out: The ids of runs whose answers are not to be kept.
+        first_paths: How the records' keys spell the paths of documents.
         asks_unsure: Whether an unsure answer goes on to the model, and is kept only if that fails.
     """
 
@@ -175,13 +181,14 @@ class KeptAnswers:
         columns: AnswerColumns,
         items: Callable[[], Iterable[Row | Failure]],
         left_out: Iterable[str],
+        first_paths: FirstPaths,
         *,
         asks_unsure: bool,
     ) -> None:
         self._records, self._columns, self._items = records, columns, items
         self._left_out, self._asks_unsure = set(left_out), asks_unsure
         asked = {(tuple(run.fields), tuple(run.images)) for run in records.runs.values()}
-        self._keys = [RowKeys(*one) for one in sorted(asked)]
+        self._keys = [RowKeys(*one, first_paths) for one in sorted(asked)]
 
     def __getstate__(self) -> Json:
         """A worker builds an index of its own."""

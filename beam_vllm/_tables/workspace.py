@@ -33,12 +33,14 @@ from beam_vllm._tables.job import OTHER_MODELS_FOLDERS
 from beam_vllm._tables.job_record import (
     RECORD_SUFFIX,
     JobRecord,
+    for_record,
     from_record,
     hidden_beside,
     resolved,
 )
+from beam_vllm._tables.spelled_folders import FOLDERS_FILE, SpelledFolders
 from beam_vllm._tasks import digest
-from beam_vllm.io import Destination
+from beam_vllm.io import Destination, Input
 
 _PARTS_RECORDED = 1000
 
@@ -238,6 +240,8 @@ class Workspace:
         finally:
             remove_folder(self.destination.parts_folder)
             remove_file(self._summary_path)
+            if self._is_checkpoint_ours and not self.parts():
+                remove_file(join_path(self.checkpoint, FOLDERS_FILE))
             for unused in (lock, self.destination.path + ".checkpoint"):
                 with contextlib.suppress(OSError):
                     os.rmdir(unused)  # Only if nothing was saved.
@@ -270,8 +274,10 @@ class Workspace:
         )
 
     def relative(self, path: str) -> str:
-        folder, path = os.path.dirname(self._record_path), resolved(path)
-        return os.path.relpath(path, folder) if is_local(path) and is_local(folder) else path
+        return for_record(path, self._record_path)
+
+    def spelled_folders(self, files: Input) -> SpelledFolders:
+        return SpelledFolders(files, self.checkpoint, self.old, self._record_path)
 
 
 def find_inputs(patterns: Sequence[str], exclude: Sequence[str] = ()) -> list[str]:
