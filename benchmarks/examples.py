@@ -1,12 +1,15 @@
-"""The CPU time that choosing a row's examples takes: python -m benchmarks.examples TABLE COLUMN
+"""What a table of examples costs: python -m benchmarks.examples TABLE COLUMN
 
-The table's first 10,000 rows are the examples, and COLUMN has their answers. Its last 2,000 rows
-are asked about. Their texts must be in a column named `text`.
+TABLE has its texts in a column named `text`, and their answers in COLUMN. For the CPU time, 10,000
+of its rows are the examples, and 2,000 others are asked about. For the memory, its texts are joined
+at random into 14 MB of examples, and the whole command answers 200 rows on a fake engine.
 """
 
 import argparse
 import csv
 import random
+import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -14,6 +17,29 @@ from beam_vllm._core import Row
 from beam_vllm._tables.job import TableJob
 from beam_vllm._tables.settings import TableSettings
 from beam_vllm._tasks import make_model
+from beam_vllm.testing import FakeEngine
+from benchmarks.cli_scale import measure
+from benchmarks.command import write_rows
+
+ENGINE = FakeEngine()
+_TABLE_BYTES = 14_000_000
+
+
+def show_memory(rows: list[dict[str, str]], column: str, joined: int, folder: Path) -> None:
+    """Each example is made of `joined` texts."""
+    draw, count = random.Random(0), 0
+    with (folder / "examples.csv").open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(["text", "answer"])
+        while file.tell() < _TABLE_BYTES:
+            some, count = draw.choices(rows, k=joined), count + 1
+            writer.writerow([f"{' '.join(row['text'] for row in some)} {count}", some[0][column]])
+    write_rows(folder / "in.jsonl", ({"text": row["text"]} for row in rows[:200]))
+    command = [sys.executable, "-m", "beam_vllm", "run", "--model=fake", "--prompt={text}"]
+    command += ["--engine=benchmarks.examples:ENGINE", f"--examples={folder}/examples.csv"]
+    command += [f"--input={folder}/in.jsonl", f"--output={folder}/out.jsonl"]
+    _, cpu, peak = measure(command)
+    print(f"With {count:,} examples in 14 MB: {peak:,.0f} MB at the peak, and {cpu:.0f} s of CPU.")
 
 
 def main() -> None:
@@ -36,6 +62,9 @@ def main() -> None:
         f"With {len(examples.items):,} examples: {indexed - began:.1f} s for the index, and "
         f"{1000 * each:.2f} ms for each row."
     )
+    for joined in (1, 25):
+        with tempfile.TemporaryDirectory() as folder:
+            show_memory(rows, args.column, joined, Path(folder))
 
 
 if __name__ == "__main__":

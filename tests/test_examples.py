@@ -1,6 +1,7 @@
 """Right answers that each prompt shows."""
 
 import json
+import random
 import re
 from pathlib import Path
 
@@ -74,6 +75,26 @@ def test_each_row_is_shown_the_examples_most_like_it_in_any_language(handler, se
         # What all rows share stays at the start, and the labels are listed once.
         assert "- card\n- loan\n- other\n" in body["messages"][1]["content"]
         assert str(body["messages"]).count("- loan") == 1
+
+
+def test_a_large_table_gives_the_examples_that_earlier_releases_chose(handler, server):
+    """Saved answers depend on them."""
+    draw = random.Random(0)
+    words = ["card", "loan", "rate", "lost", "stolen", "fee", "贷款", "née"]
+    texts = [f"{' '.join(draw.choices(words, k=3))} {number}" for number in range(70_000)]
+    texts[69_000] = "card" + "!" * 400
+    examples = [{"text": text, "topic": "card"} for text in texts]
+    asked = ["lost card fee 68123", "贷款 rate", "card!!!!!!!!", "§§§", texts[5]]
+    answers(asked, handler, examples, examples_per_row=3)
+    places = {text: place for place, text in enumerate(texts)}
+    chosen = {own: [places[text] for text in others] for *others, own in map(shown, server.bodies)}
+    assert [chosen[text] for text in asked] == [
+        [68137, 68122, 68123],
+        [2, 573, 55],
+        [61037, 32348, 69000],
+        [1, 0, 31924],
+        [5293, 5498, 5955],
+    ]
 
 
 @pytest.mark.parametrize("count", [2, 10])

@@ -2,8 +2,10 @@
 
 import collections
 import functools
+import hashlib
+import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,10 +32,10 @@ from beam_vllm._tables.given_tables import (
     refuse_rows,
     shared_columns,
 )
+from beam_vllm._tables.ngram_index import NgramIndex
 from beam_vllm._tables.requests import RequestBuilder
 from beam_vllm._tables.settings import TableSettings
 
-_RAREST_NGRAMS = 64  # The commoner ones are slow to look up, and say little.
 _REMEMBERED_ROWS = 8192
 _GOLD_AFFIX = re.compile(r"(?i)^(gold|right|true|correct)[ _]|[ _](gold|right|true|correct)$")
 
@@ -62,14 +64,15 @@ class Examples:
         reader_for: Callable[[Mapping[Path, str]], AnswerReader],
     ) -> None:
         self.count, self._builder = settings.examples_per_row, builder
-        rows = list(read_table(settings.examples, "examples", builder.fields))
-        columns = list(dict.fromkeys(name for row in rows for name in row))
-        if not rows:
+        rows = _rereadable(settings.examples, builder.fields)
+        shapes = collections.Counter(map(tuple, rows()))  # How many rows have each set of columns.
+        columns = list(dict.fromkeys(name for names in shapes for name in names))
+        if not (total := shapes.total()):
             raise ConfigError(f"{setting('examples')} has no rows.")
         reader = reader_for(_answer_columns(settings.example_answer, columns, field_paths(schema)))
         self.items: list[Example] = []
         problems = []
-        for row in filter(reader.has_answer, rows):
+        for row in filter(reader.has_answer, rows()):
             question = builder.example_cells(row, reader.columns.values())
             try:
                 text, prompt = builder.likeness_text(question), builder.example_prompt(question)
@@ -83,11 +86,9 @@ class Examples:
         if not self.items:
             named = ", ".join(reader.columns.values())
             raise ConfigError(f"No row of {setting('examples')} has an answer in {named}.")
-        if skipped := len(rows) - len(self.items):
-            LOG.warning(f"Skipped {skipped:,} of {len(rows):,} examples, which have no answer.")
-        self._places: dict[str, list[int]] = collections.defaultdict(list)
-        for place, example in enumerate(self.items):
-            self._places[_identity(example.text)].append(place)
+        if skipped := total - len(self.items):
+            LOG.warning(f"Skipped {skipped:,} of {total:,} examples, which have no answer.")
+        self._identities = np.fromiter((_identity(one.text) for one in self.items), np.int64)
 
     def __getstate__(self) -> Json:
         """A worker builds the index anew, which is quicker than sending it."""
@@ -109,7 +110,7 @@ class Examples:
 
     def has(self, text: str) -> bool:
         """Whether a row with this text is one of the examples."""
-        return _identity(text) in self._places
+        return _identity(text) in self._identities
 
     @property
     def are_all_shown(self) -> bool:
@@ -117,7 +118,7 @@ class Examples:
 
     def places_for(self, text: str, likeness: Callable[[], np.ndarray]) -> tuple[int, ...]:
         """`likeness` gives each example's score. A row never sees the answer to its own text."""
-        own = self._places.get(_identity(text), [])
+        own = np.flatnonzero(self._identities == _identity(text)).tolist()
         if self.are_all_shown:  # In one order, so that the prefix cache holds them.
             return tuple(place for place in range(len(self.items)) if place not in own)
         scores = likeness()
@@ -134,33 +135,26 @@ class Examples:
 
         @functools.lru_cache(maxsize=_REMEMBERED_ROWS)
         def choose(text: str) -> tuple[int, ...]:
-            return self.places_for(text, lambda: self._likeness(text))
+            return self.places_for(text, lambda: self._by_ngram.likeness(text))
 
         return choose
 
     @functools.cached_property
-    def _by_ngram(self) -> tuple[np.ndarray, Any]:
-        """Each n-gram's rarity, and a matrix of its weight in each example."""
-        counts = ngrams.ngram_counts([example.text for example in self.items])
-        rarities = ngrams.rarity(ngrams.texts_with(counts), len(self.items))
-        return rarities, ngrams.weighted(counts, rarities).T.tocsr()
-
-    def _likeness(self, text: str) -> np.ndarray:
-        rarities, index = self._by_ngram
-        counts = ngrams.ngram_counts([text])
-        known = np.flatnonzero(index.indptr[counts.indices + 1] > index.indptr[counts.indices])
-        columns = counts.indices[known]
-        weights = (1 + np.log(counts.data[known])) * rarities[columns]
-        rarest = np.argsort(-weights, kind="stable")[
-            : max(_RAREST_NGRAMS, 1_000_000 // len(self.items))
-        ]
-        return np.asarray(index[columns[rarest]].T @ weights[rarest])
+    def _by_ngram(self) -> NgramIndex:
+        return NgramIndex([example.text for example in self.items])
 
 
-def _identity(text: str) -> str:
-    """It is the same for a row and for its copy in a table that has been through a spreadsheet."""
+def _rereadable(table: Any, fields: Sequence[str]) -> Callable[[], Iterable[Row]]:
+    """Gives the table's rows at each call. A file is read again, as its rows take much memory."""
+    read = functools.partial(read_table, table, "examples", fields)
+    return read if isinstance(table, str | os.PathLike) else list(read()).copy
+
+
+def _identity(text: str) -> int:
+    """A hash that a row shares with its copy in a table that has been through a spreadsheet."""
     cells = text.split(RequestBuilder.BETWEEN_CELLS)
-    return repr([ngrams.plain_text(comparable(cell)) for cell in cells])
+    plain = repr([ngrams.plain_text(comparable(cell)) for cell in cells])
+    return int.from_bytes(hashlib.blake2b(plain.encode(), digest_size=8).digest(), signed=True)
 
 
 def _answer_columns(given: Any, columns: list[str], fields: Sequence[Path]) -> dict[Path, str]:

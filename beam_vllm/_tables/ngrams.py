@@ -1,13 +1,14 @@
 """Texts as counts of their runs of characters, by which they are compared in any language."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 FEATURES = 1 << 18
 LONGEST_TEXT = 1500  # In characters. The start of a long text says what it is about.
+_BATCH_CHARACTERS = 200_000
 _LENGTHS = range(2, 6)
 _PRIME, _MIXER = np.uint32(1_000_003), np.uint32(2_654_435_761)
 _ONE_CHARACTER_WORDS = 0x2E80  # From here on come the scripts in which a character is a word.
@@ -45,6 +46,19 @@ def ngram_counts(texts: Sequence[str]) -> Any:
     return counts
 
 
+def counts_in_batches(texts: Sequence[str]) -> Iterator[tuple[slice, Any]]:
+    """Yields each batch's place among the texts, and its `ngram_counts`.
+
+    Counting briefly needs many times the memory of its result, so a batch is small.
+    """
+    start = characters = 0
+    for end, text in enumerate(texts, 1):
+        characters += min(len(text), LONGEST_TEXT)
+        if characters >= _BATCH_CHARACTERS or end == len(texts):
+            yield slice(start, end), ngram_counts(texts[start:end])
+            start, characters = end, 0
+
+
 def texts_with(counts: Any) -> np.ndarray:
     """How many of the texts have each n-gram."""
     return np.bincount(counts.indices, minlength=FEATURES)
@@ -55,10 +69,16 @@ def rarity(texts_with: Any, texts: int) -> np.ndarray:
     return np.asarray(np.log((1 + texts) / (1 + texts_with)) + 1, np.float32)
 
 
-def weighted(counts: Any, rarities: np.ndarray) -> Any:
-    """Turns the counts into TF-IDF weights, in rows of length 1."""
-    counts.data = (1 + np.log(counts.data)) * rarities[counts.indices]
+def weights(counts: np.ndarray, rarities: np.ndarray) -> np.ndarray:
+    """The TF-IDF weights of n-grams that have these counts and these rarities."""
+    return np.asarray((1 + np.log(counts)) * rarities)
+
+
+def normalize(counts: Any, rarities: np.ndarray) -> np.ndarray:
+    """Turns the counts into TF-IDF weights, in rows of length 1. Returns each row's divisor."""
+    counts.data = weights(counts.data, rarities[counts.indices])
     sizes = np.diff(counts.indptr)
     squares = np.bincount(np.repeat(np.arange(len(sizes)), sizes), counts.data**2, len(sizes))
-    counts.data /= np.repeat(np.sqrt(squares), sizes).astype(np.float32)
-    return counts
+    lengths = np.asarray(np.sqrt(squares), np.float32)
+    counts.data /= np.repeat(lengths, sizes)
+    return lengths

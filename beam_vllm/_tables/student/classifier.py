@@ -10,7 +10,6 @@ import numpy as np
 from beam_vllm._tables import ngrams
 
 _MOST_WEIGHTS = 8_000_000  # With many labels, the rarest n-grams are left out to save memory.
-_BATCH_CHARACTERS = 200_000
 _REGULARIZATION = 0.5  # Scikit-learn's C.
 
 
@@ -52,7 +51,8 @@ class Features:
 
         parts = []
         for batch, counts in counted:
-            part = ngrams.weighted(counts, self.rarities)[:, self.columns]
+            ngrams.normalize(counts, self.rarities)
+            part = counts[:, self.columns]
             if self.mean_vector is not None:
                 # Some models put all their vectors close together, so the common part is removed.
                 own = np.array([one.vector for one in batch], np.float32) - self.mean_vector
@@ -63,12 +63,9 @@ class Features:
 
 
 def _counted(texts: Sequence[Text]) -> Iterator[tuple[Sequence[Text], Any]]:
-    """In batches, as counting n-grams briefly needs many times the memory of its result."""
-    start = characters = 0
-    for end, one in enumerate(texts, 1):
-        if (characters := characters + len(one.text)) >= _BATCH_CHARACTERS or end == len(texts):
-            batch, start, characters = texts[start:end], end, 0
-            yield batch, ngrams.ngram_counts([one.text for one in batch])
+    """Yields the texts in batches, each with the counts of its n-grams."""
+    for batch, counts in ngrams.counts_in_batches([one.text for one in texts]):
+        yield texts[batch], counts
 
 
 @dataclass(frozen=True)
