@@ -137,7 +137,7 @@ def write_jsonl(path, values):
 
 
 def saved_text(folder):
-    return "".join(gzip.decompress(path.read_bytes()).decode() for path in folder.iterdir())
+    return "".join(gzip.decompress(path.read_bytes()).decode() for path in folder.glob("*.gz"))
 
 
 def saved_answers(folder):
