@@ -71,7 +71,7 @@ def main() -> None:
     )
     args = parser.parse_args()
     flags = {"enable-prefix-caching": False}  # No run may find another's prompts.
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         if args.engine == "simulated":
             os.environ.update(simulated_env(folder))
             sys.path.insert(0, str(SIMULATOR))

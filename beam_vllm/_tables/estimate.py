@@ -19,6 +19,7 @@ from beam_vllm._tasks import LoadedModel, Outcome
 from beam_vllm.io import Stats
 
 _Z = 2  # Standard errors on each side: right about 19 times in 20.
+_FEW_ROWS = 100  # With fewer, skewed lengths make a range miss more often than that.
 _LEAST_TIME_ERROR = 0.05  # A machine's speed drifts, whatever the sample.
 _LEAST_ERROR_OF_BOUNDS = 0.25  # A batch or two are over soon, so they feel that drift more.
 
@@ -96,10 +97,10 @@ class Estimate:
 
     def lines(self, price_per_hour: float | None) -> Iterator[str]:
         answers, sizes = self._answers, self._sizes[self._sizes >= 0]
-        yield (
-            f"Estimate from {len(answers):,} of {len(self._sizes):,} rows, with ranges that hold "
-            "about 19 times in 20:"
-        )
+        ranges = "ranges that hold about 19 times in 20"
+        if len(answers) < min(_FEW_ROWS, len(sizes)):
+            ranges = "rough ranges, as so few rows may hold none of the long answers"
+        yield f"Estimate from {len(answers):,} of {len(self._sizes):,} rows, with {ranges}:"
         yield f"Rows:           {len(self._sizes):,}"
         prompt_tokens = _total(answers, [a.prompt_tokens for a in answers], sizes)
         answer_tokens = _total(answers, [a.completion_tokens for a in answers], sizes)

@@ -113,6 +113,7 @@ def test_a_sample_that_is_answered_in_one_batch_gives_a_range(run, server, rows,
     assert 0.25 * rows / 64 <= low < high >= 0.5 * rows / 9
     assert min(map(float, re.search(r"Cost: +([\d.]+) to ([\d.]+)", out).groups())) > 0
     assert re.findall(r"--estimate (\d+)", out) == advice
+    assert "19 times in 20" not in out
 
 
 def test_the_summary_shows_labels_lengths_and_cut_off_failures(run, server):
