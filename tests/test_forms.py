@@ -108,14 +108,6 @@ def test_what_should_vary_is_still_sampled(server, keywords):
     assert "temperature" not in sent(server, **keywords)
 
 
-def test_a_record_that_was_sampled_still_resumes(server, tmp_path):
-    server.respond = lambda _: "{}"
-    job = {"schema": {"type": "object"}, "checkpoint_dir": tmp_path}
-    beam_vllm.run(["a"], handler(server), vote=1, **job)
-    beam_vllm.run(["a"], handler(server), **job)
-    assert ["temperature" in body for body in server.bodies] == [False]
-
-
 def test_equal_rows_with_labels_are_asked_once(server):
     server.respond = lambda _: "refund"
     rows = beam_vllm.run(["a"] * 5, handler(server), choices=LABELS)

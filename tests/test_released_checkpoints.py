@@ -29,6 +29,7 @@ from beam_vllm import (
     VLLMSelectModelHandler,
 )
 from beam_vllm.engines import VLLM, Aphrodite, Command, Endpoint, LightLLM, LlamaCpp, SGLang, Spyre
+from beam_vllm.testing import FakeEngine
 from tests.support import ROOT, Sink, main, pipeline
 
 RELEASED = ROOT / "tests" / "data" / "released"
@@ -490,3 +491,26 @@ def test_yaml(saved):
         }
     counts = {name: len(sink.read()) for name, sink in sinks.items()}
     assert counts == {name: len(rows) for name, (rows, _) in YAML_STEPS.items()}
+
+
+async def ask_twice(row, ask):
+    return [(await ask(Request(row["prompt"], schema={"type": "integer"}))).parsed for _ in "ab"]
+
+
+@pytest.mark.parametrize("is_pipeline", [False, True])
+def test_equal_rows_keep_the_records_that_were_sampled_for_them(is_pipeline):
+    """The release that saved these still sampled forms. Its engine counted from 1."""
+    shutil.copytree(RELEASED.with_name("released-samples"), "saved")
+    chat = VLLMChatModelHandler("m", engine=FakeEngine(lambda _: "0"))
+    rows = [{"id": number, "prompt": "A number"} for number in range(3)]
+
+    def answers(rows, **settings):
+        if not is_pipeline:
+            return [row["answer"] for row in beam_vllm.run(rows, chat, **settings)]
+        with pipeline(workers=2) as p:
+            answered, _ = p | beam.Create(rows) | beam_vllm.AddAnswers(chat, **settings)
+            sink = Sink(answered)
+        return [row["answer"] for row in sorted(sink.read(), key=lambda row: row["id"])]
+
+    assert answers(rows, schema={"type": "integer"}, checkpoint_dir="saved") == [1, 2, 3]
+    assert answers(rows[:1], program=ask_twice, checkpoint_dir="saved") == [[4, 5]]

@@ -104,6 +104,14 @@ def test_a_template_with_no_switch_is_given_an_effort(name, thinking, said):
     assert said in server.asked[0][0]
 
 
+def test_a_model_that_is_told_not_to_think_can_still_call_tools():
+    tools = {"tools": [{"type": "function", "function": {"name": "look_up"}}]}
+    with TemplateServer("gptoss") as server:
+        beam_vllm.run(["QUESTION"], handler(server), thinking=False, inference_args=tools)
+    ((prompt, _),) = server.asked
+    assert prompt.endswith("<|start|>assistant") and "Reasoning: low" in prompt
+
+
 def test_the_users_own_effort_is_kept():
     with TemplateServer("gptoss") as server:
         effort = {"reasoning_effort": "high"}

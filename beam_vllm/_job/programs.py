@@ -223,8 +223,10 @@ class Ask:
     async def _answer(
         self, task: Task, request: PreparedRequest, handler: Any
     ) -> tuple[Answer | RowFault, int]:
-        repeat = 0 if request.deterministic else self._repeats[request.key]
+        repeat = self._repeats[request.key]
         self._repeats[request.key] += 1
+        if request.deterministic and (request.key, repeat) not in self._saved:
+            repeat = 0  # Equal greedy calls share one answer, unless each has a saved sample.
         if (replayed := self._replay(task, request, repeat, handler)) is not None:
             return replayed, 0
         # This holds up the other rows, which keeps pictures from piling up in memory.

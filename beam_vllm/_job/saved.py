@@ -85,10 +85,10 @@ class Index:
                 return str(found[0])
         return None
 
-    def take_answer(self, task: Task, request: PreparedRequest, stamp: str) -> Saved:
+    def take_answer(self, owner: str, task: Task, request: PreparedRequest, stamp: str) -> Saved:
         """For a row of one request. An invalid reply is dropped, so that it is asked again."""
         with self._lock:
-            valid, _, used = self._take(task, request, stamp)
+            valid, _, used = self._take(owner, task, request, stamp)
         return Saved([valid] if valid else [], used)
 
     def take_calls(
@@ -111,23 +111,25 @@ class Index:
                 records = [SavedReply(*fields) for fields in self._db.execute(select, [row, copy])]
                 self._db.execute(f"DELETE {where}", [row, copy])
             if request and not any(r.key == row and r.repeat == 0 for r in records):
-                valid, invalid, used = self._take(task, request, stamp, "AND copy = ''")
+                valid, invalid, used = self._take(owner, task, request, stamp, "AND copy = ''")
                 records += filter(None, [valid or invalid])
         return Saved(records, used, copy)
 
     def _take(
-        self, task: Task, request: PreparedRequest, stamp: str, only: str = ""
+        self, owner: str, task: Task, request: PreparedRequest, stamp: str, only: str = ""
     ) -> tuple[SavedReply | None, SavedReply | None, int]:
         """A valid reply, an invalid one, and how many replies are now accounted for."""
         key, valid, invalid, spent, used = request.key, None, None, [], 0
-        select = f"SELECT rowid, reply, stamp, given FROM answers WHERE row = ? AND key = ? {only}"
-        if own := self._own(key, request.owner):
+        columns, shared = "rowid, reply, stamp, given, owner", None
+        select = f"SELECT {columns} FROM answers WHERE row = ? AND key = ? {only}"
+        if own := self._own(key, owner):
             # The plus keeps SQLite from going through all equal rows' replies in order of time.
             by_owner = f"{select} AND owner != '' AND owner = ? ORDER BY +at DESC"
             found = self._db.execute(by_owner, [key, key, own])
         else:
             found = self._db.execute(f"{select} ORDER BY at DESC", [key, key])
-        for rowid, reply, saved_stamp, given in found:
+        for rowid, reply, saved_stamp, given, saved_for in found:
+            is_sample = not request.deterministic or (request.may_have_samples and saved_for)
             if not stamps_fit(saved_stamp, stamp):
                 spent.append([rowid])
                 continue
@@ -136,14 +138,14 @@ class Index:
             if isinstance(task.read(request, reply), RowFault):
                 invalid = SavedReply(key, reply, key)
             elif valid is None:
-                valid, kept = SavedReply(key, reply, key), rowid
-            elif not request.deterministic:
+                valid, shared = SavedReply(key, reply, key), None if is_sample else rowid
+            elif is_sample:
                 break
             spent.append([rowid])
             used += 1
-        if valid and request.deterministic:
-            spent.remove([kept])
-            self._db.execute("UPDATE answers SET given = 1 WHERE rowid = ?", [kept])
+        if shared is not None:
+            spent.remove([shared])
+            self._db.execute("UPDATE answers SET given = 1 WHERE rowid = ?", [shared])
         if spent:
             self._db.executemany("DELETE FROM answers WHERE rowid = ?", spent)
         return valid, invalid, used
@@ -216,7 +218,7 @@ def attach_saved(index: Index, step: "Step", task: Task, item: "WorkItem") -> No
     if step.program:
         item.saved = index.take_calls(item.key, item.owner, task, item.request, stamp)
     elif item.request:
-        item.saved = index.take_answer(task, item.request, stamp)
+        item.saved = index.take_answer(item.owner, task, item.request, stamp)
 
 
 def report_saved(tally: Tally, folder: str) -> None:

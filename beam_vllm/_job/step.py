@@ -135,10 +135,12 @@ class Step:
             message = f"request_fn raised {describe(error)}"
             return WorkItem(element, RowFault("invalid_request", message)), None
         prepared.key += sample
-        if keyed and (self.program or not prepared.deterministic):
-            prepared.owner = owner_of(self.first_paths.row(element))
-        names = (prepared.key, prepared.owner)
-        return WorkItem(element, prepared, *names, respelling=respelling), prompt
+        has_own_answer = self.program or not prepared.deterministic
+        owner = ""
+        if keyed and (has_own_answer or prepared.may_have_samples):
+            owner = owner_of(self.first_paths.row(element))
+        prepared.owner = owner if has_own_answer else ""
+        return WorkItem(element, prepared, prepared.key, owner, respelling=respelling), prompt
 
 
 def make_step(model: ModelSpec, **given: Any) -> Step:

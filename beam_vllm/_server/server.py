@@ -21,7 +21,6 @@ from beam_vllm.engines import OLDEST_VLLM
 # A server that never answered is more likely a wrong URL than an outage.
 _FIRST_CONTACT_SECONDS = 10
 _GLANCE_SECONDS = 5
-_NOT_READY = (502, 503, 504)
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ class Address:
         try:
             with self.http(timeout=_GLANCE_SECONDS) as http:
                 listing = http.get(f"{self.base_url}/models")
-                if listing.status_code in _NOT_READY:
+                if listing.status_code >= 500 or listing.status_code == 429:
                     return None
                 if {card["owned_by"] for card in listing.json()["data"]} != {"vllm"}:
                     return False
@@ -227,4 +226,4 @@ class Remote(Server):
 
     def is_healthy(self, status: int) -> bool:
         # Not every server lists its models, and not every key may ask.
-        return status not in _NOT_READY
+        return status not in (502, 503, 504)

@@ -199,7 +199,9 @@ class ChatTask(ConversationTask, TextTask):
         if request.in_steps or _thinks(request) is None:
             return request.in_steps
         setup = self._setup(request) or _UNKNOWN_SETUP
-        return bool(setup.lead) or self._needs_two_requests(request, setup)
+        # A lead may open the channel for answers, in which the model could call no tool.
+        may_lead = request.reading.constraint or "tools" not in (request.fields or {})
+        return bool(setup.lead and may_lead) or self._needs_two_requests(request, setup)
 
     async def _ask_in_steps(self, request: PreparedRequest, chat: Json, post: Post) -> bytes:
         if request.in_steps:

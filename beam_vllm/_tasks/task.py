@@ -61,6 +61,8 @@ class PreparedRequest:
     in_steps: bool = False  # It takes several HTTP requests, which the task's `fetch` makes.
     variant: str = ""  # Names what `TableOptions` changed. A saved reply fits only its own variant.
     owner: str = ""  # Which of several equal rows a sampled reply is saved for.
+    # It is greedy, but its key and variant are also those of the same request when that is sampled.
+    may_have_samples: bool = False
 
 
 class TableOptions(NamedTuple):

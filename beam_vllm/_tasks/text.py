@@ -75,9 +75,12 @@ class TextTask(Task):
         fields, reading, in_steps, variant = plan
         body = self._body(prompt, fields, params)
         deterministic = body.get("temperature") == 0
-        return PreparedRequest(
+        request = PreparedRequest(
             encode(body), params.options, deterministic, reading, "", fields, in_steps, variant
         )
+        is_greedy_by_default = "temperature" in fields and "temperature" not in params.values
+        request.may_have_samples = is_greedy_by_default and "greedy" not in variant
+        return request
 
     @functools.cached_property
     def _default_plan(self) -> Plan:

@@ -5,8 +5,10 @@ import csv
 import datetime
 import decimal
 import io
+import os
 import pickle
 import re
+import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable
@@ -184,7 +186,10 @@ def write_xlsx(file: IO[bytes], records: Iterable[Record], stats: Stats) -> None
             for name, width in zip(names, widths, strict=True)
         ]
         options = {"constant_memory": True, "use_zip64": True, "tmpdir": folder}
-        book = xlsxwriter.Workbook(file, options | {"remove_timezone": True})
+        # In a file that cannot seek, a zip gets a rarer layout, which not every program reads.
+        book = xlsxwriter.Workbook(
+            path := os.path.join(folder, "book.xlsx"), options | {"remove_timezone": True}
+        )
         formats = {t: book.add_format({"num_format": form}) for t, form in _EXCEL_FORMATS.items()}
         sheet = book.add_worksheet()
         sheet.freeze_panes(1, 0)
@@ -197,6 +202,8 @@ def write_xlsx(file: IO[bytes], records: Iterable[Record], stats: Stats) -> None
                     write(number, place, value, formats.get(type(value)))
                 column += width
         book.close()
+        with open(path, "rb") as written:
+            shutil.copyfileobj(written, file)
 
 
 def _excel_cells(value: Any) -> list[Any]:

@@ -44,9 +44,10 @@ def test_the_users_own_thread_count_wins(submit):
     assert job["number_of_worker_harness_threads"] == 9
 
 
-def test_a_running_server_needs_no_gpu_or_image(submit, server):
+def test_a_running_server_needs_no_gpu_or_image(submit):
     changes = {"sdk-container-image": None, "dataflow_service_options": None}
-    _, job = submit(engine=server.url, requirements_file="r.txt", **changes)
+    changes["engine_arg"] = "dialect=vllm"  # So that nothing is asked of the address.
+    _, job = submit(engine="https://llm.invalid/v1", requirements_file="r.txt", **changes)
     assert job["requirements_file"] == "r.txt"
 
 

@@ -285,7 +285,8 @@ def test_run_takes_corrections_with_typed_fields(server):
     )
     assert list(done["answered_by"]) == ["m", "corrections", "m"]
     with pytest.raises(beam_vllm.ConfigError, match="checkpoint_dir"):
-        beam_vllm.run(rows, chat, schema=schema, corrections=copy)
+        sampled = {"temperature": 1}
+        beam_vllm.run(rows, chat, schema=schema, inference_args=sampled, corrections=copy)
     with pytest.raises(beam_vllm.ConfigError, match="row 1: the answer does not fit"):
         beam_vllm.run(rows, chat, schema=schema, corrections=[{"text": "a", "total": "much"}])
 

@@ -1,9 +1,17 @@
 """Features that need a real vLLM server of their own."""
 
 import json
+import multiprocessing
 
+import apache_beam as beam
 import numpy as np
 import pytest
+from apache_beam.ml.inference.base import (
+    KeyedModelHandler,
+    KeyModelMapping,
+    ModelMetadata,
+    RunInference,
+)
 from PIL import Image
 
 from beam_vllm import (
@@ -17,8 +25,9 @@ from beam_vllm import (
 from tests.real import reference
 from tests.real.conftest import MODEL
 from tests.real.test_answers import CONVERSATION, FRANCE
-from tests.support import infer, shut_down
+from tests.support import Sink, in_turns, infer, main, pipeline, shut_down, wait_until
 
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEMPLATE = "{% for m in messages %}{{ m.role | upper }} SAYS {{ m.content }}\n{% endfor %}REPLY:"
@@ -169,3 +178,36 @@ def test_a_model_without_a_chat_template():
 def test_a_failed_start_quotes_the_cause(name, flags, complaint):
     with pytest.raises(EngineError, match=complaint):
         infer(["Hi"], VLLMCompletionsModelHandler(name, flags))
+
+
+def assert_answered_by(results, models):
+    """The two models continue this prompt differently, so a text shows which one wrote it."""
+    expected = [reference.greedy(model, FRANCE, 12) for model in models]
+    assert len(set(expected)) == 2
+    assert [(one.model_id, one.inference.text) for one in results] == [
+        *zip(models, expected, strict=True)
+    ]
+
+
+@pytest.mark.engines
+def test_a_swap_and_then_a_model_for_each_key(capsys):
+    def running():
+        main(["status"])
+        return capsys.readouterr().out
+
+    small, large = map(VLLMCompletionsModelHandler, (MODEL, LARGER))
+    greedy = {"temperature": 0, "max_tokens": 12}
+    with pipeline() as p:
+        updates = in_turns(p, [ModelMetadata("", ""), ModelMetadata(LARGER, "larger")])
+        step = RunInference(small, inference_args=greedy, model_metadata_pcoll=updates)
+        sink = Sink(in_turns(p, [FRANCE, FRANCE]) | step)
+    assert_answered_by(sink.read(), [MODEL, LARGER])
+    wait_until(lambda: MODEL not in running())
+
+    by_key = KeyedModelHandler([KeyModelMapping(["a"], small), KeyModelMapping(["b"], large)])
+    with pipeline() as p:
+        rows = p | beam.Create([("a", FRANCE), ("b", FRANCE)])
+        sink = Sink(rows | RunInference(by_key, inference_args=greedy))
+    for process in multiprocessing.active_children():  # Beam's, which hold the two models.
+        process.terminate()
+    assert_answered_by([result for _, result in sorted(sink.read())], [MODEL, LARGER])
