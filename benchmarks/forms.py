@@ -102,14 +102,16 @@ def keywords_for(name: str, way: str, labels: list[str]) -> dict[str, Any]:
     keywords: dict[str, Any] = {"prompt": "{text}", "confidence": True}
     if name == "receipts":
         form = {"json": _SCHEMA} | ({"disable_any_whitespace": False} if way == "spaced" else {})
-        sampling = {"seed": 0} if way == "thinking" else {"temperature": 0, "max_tokens": 200}
+        temperature = 0.6 if way == "sampled" else 0  # SmolLM3's own files ask for 0.6.
+        short = {"temperature": temperature, "max_tokens": 200}
+        sampling = {"seed": 0} if way == "thinking" else short
         keywords["inference_args"] = sampling | {"structured_outputs": form}
         prompts, lines = _RECORD_PROMPTS, [f"{f} (string): {text}" for f, text in _FIELDS.items()]
     else:
         keywords["choices"], prompts, lines = labels, _LABEL_PROMPTS, labels
     if way == "thinking":
         return keywords | {"thinking": True}
-    if way in ("default", "classify", "spaced", "examples"):
+    if way in ("default", "classify", "spaced", "sampled", "examples"):
         return keywords
     listed = "\n".join(f"- {line}" for line in lines)
     templates = {"prompt": CAREFUL_PROMPTS[name]} if way == "hand" else prompts[way]
