@@ -33,7 +33,7 @@ from beam_vllm._job import FirstPaths, cells_checksum, temporary_file_errors
 from beam_vllm._tables.chain import passed_on
 from beam_vllm._tables.columns import CORRECTIONS, AnswerColumns
 from beam_vllm._tables.corrections import answer_digest
-from beam_vllm._tables.requests import images_in
+from beam_vllm._tables.pictures import images_in
 from beam_vllm._tables.templates import Template, look_up
 from beam_vllm._tasks import digest
 from beam_vllm.io import open_input

@@ -1,6 +1,5 @@
 """Turns a row and templates into the row's request."""
 
-import contextlib
 import copy
 import difflib
 import numbers
@@ -12,7 +11,6 @@ from beam_vllm._core import (
     LOG,
     ConfigError,
     Json,
-    Page,
     Request,
     Row,
     RowFault,
@@ -26,6 +24,7 @@ from beam_vllm._core import (
     set_to,
     setting,
 )
+from beam_vllm._tables.pictures import images_of, is_picture
 from beam_vllm._tables.settings import TableSettings
 from beam_vllm._tables.templates import (
     BRACES_ADVICE,
@@ -36,10 +35,11 @@ from beam_vllm._tables.templates import (
     listing,
     look_up,
     parents_of,
+    row_fault,
     why_lacking,
     without_nulls,
 )
-from beam_vllm._tasks import control_tokens, image_format
+from beam_vllm._tasks import control_tokens
 
 _CHAT_TASKS = ("chat", "classify")
 _BETWEEN_EXAMPLES = "\n\n"
@@ -47,12 +47,6 @@ _INSTRUCTING_ROLES = ("system", "developer")
 
 # Gives the prompt and the reply of each example that a row is shown.
 ExamplesFor = Callable[[Row], Sequence[tuple[Any, str]]]
-
-
-def row_fault(row: Row, reason: str) -> RowFault:
-    return RowFault(
-        "invalid_request", f"{row.file}, line {row.line}: {reason}" if row.file else reason
-    )
 
 
 class RequestBuilder:
@@ -314,7 +308,7 @@ class RequestBuilder:
         """Says so if a text template names a picture, of which the model would see nothing."""
         for template in self._text_templates:
             for name in template.fields:
-                if _is_picture(cell := look_up(row, name)) and not (
+                if is_picture(cell := look_up(row, name)) and not (
                     self._images and isinstance(cell, str)  # Beside a page, its name does no harm.
                 ):
                     return (
@@ -325,7 +319,7 @@ class RequestBuilder:
 
     def _unread_page(self, row: Row) -> str | None:
         """Says so if the model would be asked about a scanned page without seeing it."""
-        is_unseen = "image" in row and not self._images and _is_picture(row["image"])
+        is_unseen = "image" in row and not self._images and is_picture(row["image"])
         if is_unseen and row.get("text") == "" and columns_like("text", self.fields):
             return (
                 "this page has no text, as it is a scan or is blank. To show it to a vision model, "
@@ -387,7 +381,7 @@ class RequestBuilder:
                 raise row_fault(
                     row, f"{setting('image')} cannot be added to messages; put it inside them"
                 )
-            images = [image for template in self._images for image in _images_of(template, row)]
+            images = [image for template in self._images for image in images_of(template, row)]
             parts = [{"type": "image", "image": image} for image in images]
             prompt = [{"role": "user", "content": [*parts, {"type": "text", "text": prompt}]}]
         messages = _turns(prompt)
@@ -408,43 +402,6 @@ def _answer_turn(reply: str) -> Any:
 
 def _is_filled(cell: Any) -> bool:
     return len(cell) > 0 if hasattr(cell, "__len__") else bool(cell) and cell == cell
-
-
-def _is_picture(cell: Any) -> bool:
-    """Whether it is the name of a page, a PIL image, or an image file's bytes."""
-    if isinstance(cell, str):
-        return "&sha=" in cell[-21:] and Page.named(cell) is not None
-    if isinstance(cell, list):
-        return bool(cell) and _is_picture(cell[0])
-    data = cell.get("bytes") if isinstance(cell, dict) else cell  # As datasets stores one.
-    return hasattr(cell, "getbands") or (isinstance(data, bytes) and bool(image_format(data)))
-
-
-def _images_of(template: Template, row: Row) -> list[Any]:
-    """Paths, or the cell itself if it holds one image or several."""
-    cell = plain(look_up(row, template.sole_field)) if template.sole_field else None
-    if isinstance(cell, bytes | dict | list) or hasattr(cell, "getbands"):
-        return cell if isinstance(cell, list) else [cell]
-    if template.is_empty_for(row):
-        raise row_fault(row, f"the cell that {template.setting} names is empty")
-    return [template.render(row)]
-
-
-def images_in(row: Row, templates: Sequence[Template], texts: Iterable[str]) -> list[Any]:
-    """Those that the image templates name, and those in any of `texts` that is a conversation."""
-    images = []
-    for template in templates:
-        with contextlib.suppress(RowFault):
-            images += _images_of(template, row)
-    for text in texts:
-        for turn in (as_conversation(text) if '"image' in text else None) or ():
-            parts = turn["content"] if isinstance(turn.get("content"), list) else ()
-            for part in (part for part in parts if isinstance(part, dict)):
-                link = part.get("image_url")
-                images.append(
-                    part.get("image") or (link.get("url") if type(link) is dict else link)
-                )
-    return images
 
 
 def _list_in(row: Row, column: str) -> list[Any]:

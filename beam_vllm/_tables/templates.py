@@ -13,6 +13,7 @@ from beam_vllm._core import (
     ConfigError,
     Json,
     Row,
+    RowFault,
     brief,
     cell_text,
     cells_of,
@@ -173,3 +174,10 @@ def without_nulls(value: Any, depth: int = 2) -> Any:
     if depth and isinstance(value, dict):
         return {k: without_nulls(v, depth - 1) for k, v in value.items() if v is not None}
     return value
+
+
+def row_fault(row: Row, reason: str) -> RowFault:
+    """Returns the fault of a row whose cells make no request, with its place in its file."""
+    return RowFault(
+        "invalid_request", f"{row.file}, line {row.line}: {reason}" if row.file else reason
+    )

@@ -14,8 +14,9 @@ from beam_vllm._tasks import constraints, continuation, prompts, refusals, think
 from beam_vllm._tasks.chat_setup import TEMPLATE_FIELDS, ChatSetup, find_setup, has_parser
 from beam_vllm._tasks.chat_template import opened_by
 from beam_vllm._tasks.params import Params
-from beam_vllm._tasks.task import Post, PreparedRequest, Task, encode, tokenize
+from beam_vllm._tasks.task import PreparedRequest, Task, encode
 from beam_vllm._tasks.text import CUT_OFF, Plan, Reading, TextTask, cut_off, validated
+from beam_vllm._tasks.tokens import Post, tokenize
 from beam_vllm.engines import VLLM, Command, Endpoint, Engine, Settings
 
 _FREE_TEXT = Reading(None, None, keep_logprobs=True)

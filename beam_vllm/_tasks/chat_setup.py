@@ -10,7 +10,7 @@ from beam_vllm._core import NO_THINKING, Json, RowFault
 from beam_vllm._tasks import thinking
 from beam_vllm._tasks.chat_template import QUESTION, find_frame
 from beam_vllm._tasks.control_tokens import tags_in
-from beam_vllm._tasks.task import Post, single_tokens, tokenize, tokenizer_body
+from beam_vllm._tasks.tokens import Post, single_tokens, tokenize, tokenizer_body
 
 TEMPLATE_FIELDS = ("chat_template", "chat_template_kwargs", "reasoning_effort")
 _EFFORTS = ("reasoning_effort", "reasoning_strength")  # Muse Glimmer reads only the second.

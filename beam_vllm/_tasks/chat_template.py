@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from beam_vllm._core import Json, RowFault
 from beam_vllm._tasks import thinking
-from beam_vllm._tasks.task import Post, shared_length, tokenize
+from beam_vllm._tasks.tokens import Post, shared_length, tokenize
 
 QUESTION = [{"role": "user", "content": "Which?"}]
 

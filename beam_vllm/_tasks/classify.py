@@ -22,17 +22,14 @@ from beam_vllm._tasks.chat_template import QUESTION, Frame, find_frame, with_ans
 from beam_vllm._tasks.constraints import Constraint, read_choices
 from beam_vllm._tasks.params import Params
 from beam_vllm._tasks.results import Classification
-from beam_vllm._tasks.task import (
+from beam_vllm._tasks.task import Answer, PreparedRequest, encode, tokens_used
+from beam_vllm._tasks.tokens import (
     MOST_IDS,
     NEXT_TOKEN,
-    Answer,
     Post,
-    PreparedRequest,
-    encode,
     next_logprobs,
     shared_length,
     tokenize,
-    tokens_used,
 )
 
 _LEFT_OPEN = 0.01

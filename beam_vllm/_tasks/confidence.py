@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from beam_vllm._core import Json, RowFault, setting
 from beam_vllm._tasks.constraints import Constraint, unfenced
-from beam_vllm._tasks.task import shared_length
+from beam_vllm._tasks.tokens import shared_length
 
 Path = tuple[str, ...]
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from beam_vllm._core import FIELDS, Json
 from beam_vllm._tasks import thinking
-from beam_vllm._tasks.task import Post, tokenizer_body, tokens_used
+from beam_vllm._tasks.task import tokens_used
+from beam_vllm._tasks.tokens import Post, tokenizer_body
 
 _FOR_THE_ANSWER = (
     "structured_outputs",

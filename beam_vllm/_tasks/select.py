@@ -16,17 +16,8 @@ from beam_vllm._server import Address
 from beam_vllm._tasks.constraints import read_choices
 from beam_vllm._tasks.params import Params
 from beam_vllm._tasks.results import Selection
-from beam_vllm._tasks.task import (
-    Answer,
-    Post,
-    PreparedRequest,
-    Task,
-    encode,
-    next_logprobs,
-    shared_length,
-    tokenize,
-    tokens_used,
-)
+from beam_vllm._tasks.task import Answer, PreparedRequest, Task, encode, tokens_used
+from beam_vllm._tasks.tokens import Post, next_logprobs, shared_length, tokenize
 from beam_vllm.engines import Engine, Settings
 
 _SCORING = {"echo": True, "logprobs": 0, "max_tokens": 0, "temperature": 0}

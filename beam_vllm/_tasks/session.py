@@ -12,7 +12,8 @@ from typing import Any
 from beam_vllm._client import Call, Caller, Client, decode
 from beam_vllm._core import CORES, EngineError, Json, RowFault, describe, is_too_long
 from beam_vllm._tasks.embeddings import PackedTask
-from beam_vllm._tasks.task import Answer, Length, Post, PreparedRequest, Task, encode
+from beam_vllm._tasks.task import Answer, Length, PreparedRequest, Task, encode
+from beam_vllm._tasks.tokens import Post
 
 _MOST_BYTES = 256 << 20
 _PACK_ROWS, _PACK_BYTES = 32, 128 << 10

@@ -22,7 +22,8 @@ from beam_vllm._tasks.compact import enforced
 from beam_vllm._tasks.confidence import confidences
 from beam_vllm._tasks.params import Params, positive_int
 from beam_vllm._tasks.results import PlainCompletion
-from beam_vllm._tasks.task import Answer, Post, PreparedRequest, Task, encode, tokens_used
+from beam_vllm._tasks.task import Answer, PreparedRequest, Task, encode, tokens_used
+from beam_vllm._tasks.tokens import Post
 from beam_vllm.engines import Command, Endpoint
 
 # vLLM's beam search takes these without complaint, and drops them.
