@@ -158,6 +158,13 @@ def wait_until(condition, seconds=30):
     return value
 
 
+def is_running(pid):
+    """A process that has ended keeps its id until it is reaped, which may take a while."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def group_members(group):
     """The living processes of a process group."""
     members = []

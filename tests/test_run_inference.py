@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import apache_beam as beam
-import psutil
 import pytest
 from apache_beam.ml.inference.base import (
     KeyedModelHandler,
@@ -27,7 +26,7 @@ from beam_vllm import ConfigError, Failure, RowError, VLLMCompletionsModelHandle
 from beam_vllm.engines import VLLM, Endpoint
 from beam_vllm.testing import FakeEngine
 from tests.scripted import answer_to
-from tests.support import ROOT, Sink, generate, in_turns, pipeline, wait_until
+from tests.support import ROOT, Sink, generate, in_turns, is_running, pipeline, wait_until
 
 
 def who_answers(prompt, body):
@@ -101,8 +100,8 @@ def test_a_side_input_swaps_the_model_and_the_old_server_stops():
         sink = Sink(in_turns(p, [(turn, "a") for turn in range(3)]) | step | beam.Values())
     old, new, newer = sink.read()
     assert list(map(models, (old, new, newer))) == [(m, m) for m in ("old", "new", "newer")]
-    wait_until(lambda: not any(map(psutil.pid_exists, (engine_of(old), engine_of(new)))))
-    assert psutil.pid_exists(engine_of(newer))
+    wait_until(lambda: not any(map(is_running, (engine_of(old), engine_of(new)))))
+    assert is_running(engine_of(newer))
 
 
 def test_rows_in_flight_finish_on_the_old_model_before_it_gives_up_the_gpu(vllm, script):
@@ -123,7 +122,7 @@ def test_rows_in_flight_finish_on_the_old_model_before_it_gives_up_the_gpu(vllm,
         script.release_waiting()
     assert (early.result().model_id, early.result().inference.text) == ("old", answer_to("WAIT"))
     assert (late.result().model_id, script.asked()) == ("new", ["WAIT", "later"])
-    assert [psutil.pid_exists(start["pid"]) for start in vllm.starts()] == [False, True]
+    assert [is_running(start["pid"]) for start in vllm.starts()] == [False, True]
 
 
 def test_a_swap_leaves_a_server_that_another_step_uses():
@@ -133,9 +132,9 @@ def test_a_swap_leaves_a_server_that_another_step_uses():
         step = RunInference(handler(), model_metadata_pcoll=updates)
         sink = Sink(in_turns(p, ["a", "b", "c"]) | step)
     old, new, _ = sink.read()
-    wait_until(lambda: not psutil.pid_exists(engine_of(new)))
+    wait_until(lambda: not is_running(engine_of(new)))
     assert engine_of(old) == engine_of(other)
-    assert psutil.pid_exists(engine_of(other))
+    assert is_running(engine_of(other))
 
 
 def test_a_swap_asks_an_endpoint_for_the_new_name(server):
@@ -196,7 +195,7 @@ def test_the_model_of_one_key_can_be_swapped():
     results = {(result.example, key): result for key, result in sink.read()}
     expected = ["first", "first", "second", "first", "third", "third"]
     assert [models(results[row]) for row in sorted(results)] == [(m, m) for m in expected]
-    wait_until(lambda: not psutil.pid_exists(engine_of(results["early", "c"])))
+    wait_until(lambda: not is_running(engine_of(results["early", "c"])))
     assert engine_of(results["early", "a"]) == engine_of(results["late", "a"])
 
 

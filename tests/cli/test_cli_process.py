@@ -12,18 +12,11 @@ import subprocess
 import sys
 import termios
 
-import psutil
 import pytest
 
-from tests.support import read_jsonl, saved_answers, wait_until
+from tests.support import is_running, read_jsonl, saved_answers, wait_until
 
 FLAGS = "--model m --engine tests.cli.recipes:gated --input in.txt --output out.jsonl"
-
-
-def is_running(pid):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 @pytest.fixture
