@@ -342,6 +342,11 @@ class Aphrodite(VLLM):
     def _is_cpu_build(self) -> bool:
         return "cpu" in (installed_version(self._interpreter, "aphrodite-engine") or "")
 
+    def _default_env(self, settings: Settings) -> dict[str, str]:
+        env = super()._default_env(settings)
+        del env["APHRODITE_MAX_TOKENIZE_TOKENS"]  # It forked before vLLM had that limit.
+        return env
+
     def _rewrite(self, route: Route, body: Json) -> Json:
         if "vllm_xargs" in body:
             body["aphrodite_xargs"] = body.pop("vllm_xargs")
