@@ -154,7 +154,8 @@ def test_a_document_of_three_times_the_context_is_summarised():
     handler = VLLMChatModelHandler(MODEL, vllm_server_kwargs={"max-model-len": 512})
     keywords = {
         "prompt": "{prompt}\nSummarise this.",
-        "inference_args": {"temperature": 0, "max_tokens": 40},
+        # This model would go on past max_tokens, and a piece that is cut off fails its row.
+        "inference_args": {"temperature": 0, "max_tokens": 40, "stop": [".", ",", "\n"]},
     }
     split, short = beam_vllm.run(
         [document, "A ship sailed."], handler, too_long="split", **keywords
