@@ -131,6 +131,7 @@ class AnswerColumns:
         self.answer_type = None if schema is None else arrow_type(schema)
         self._least, self._spelling = settings.min_confidence, spelling
         self._flatten, self._has_defaults = settings.flatten, '"default"' in json.dumps(schema)
+        self._ref_targets: Json = {}
         self.paths: dict[str, Sequence[str]] = {}  # Where each field's column is in the answer.
         has_choices = task in ("select", "classify") or "choices" in settings.request_fields
         labels = ["answer"] if has_choices else []
@@ -171,7 +172,9 @@ class AnswerColumns:
             added, layout = answer, Layout(answer_column=layout.answer_column)
         else:
             if self.schema and self._has_defaults:
-                answer["answer"] = with_defaults(answer.get("answer"), self.schema, self.schema)
+                answer["answer"] = with_defaults(
+                    answer.get("answer"), self.schema, self.schema, self._ref_targets
+                )
             added = self._with_fields(answer)
         if row.sample is not None:
             added = {"sample": row.sample} | added

@@ -108,18 +108,25 @@ def holds_labels(root: Any, path: Sequence[str]) -> bool:
     return "enum" in schema or schema.get("type") == "boolean"
 
 
-def with_defaults(value: Any, schema: Any, root: Json) -> Any:
-    """Fills in the fields that an answer left out, as a pydantic model does."""
+def with_defaults(value: Any, schema: Any, root: Json, targets: Json) -> Any:
+    """Fills in the fields that an answer left out, as a pydantic model does.
+
+    `targets` remembers what each $ref points at, as that is too slow to look up for every row.
+    """
     if not (isinstance(value, dict | list) and isinstance(schema, dict)):
         return value
     if "$ref" in schema:
-        return with_defaults(value, resolve(schema["$ref"], root), root)
+        if (reference := schema["$ref"]) not in targets:
+            targets[reference] = resolve(reference, root)
+        return with_defaults(value, targets[reference], root, targets)
     if len(options := [one for one in _options(schema) if not _is_null(one)]) == 1:
-        return with_defaults(value, options[0], root)
+        return with_defaults(value, options[0], root, targets)
     if isinstance(value, list):
-        return [with_defaults(item, schema.get("items"), root) for item in value]
+        return [with_defaults(item, schema.get("items"), root, targets) for item in value]
     fields = schema.get("properties", {})
-    filled = {name: with_defaults(item, fields.get(name), root) for name, item in value.items()}
+    filled = {
+        name: with_defaults(item, fields.get(name), root, targets) for name, item in value.items()
+    }
     for name, one in fields.items():
         if isinstance(one, dict) and "default" in one:
             filled.setdefault(name, one["default"])
