@@ -25,6 +25,7 @@ from beam_vllm._core import (
     RowFault,
     cells_of,
     free_names,
+    in_column_order,
     setting,
     spell,
     to_text,
@@ -165,6 +166,7 @@ class BeamRows:
             self._types["reasoning"] = pa.string()
         if has_errors:
             self._types |= {"error_kind": pa.string(), "error": pa.string()}
+        self._types = {key: self._types[key] for key in in_column_order(self._types)}
 
         names = _field_names(
             free_names(self._types, (), columns.layout.answer_column).values(), self._given

@@ -33,7 +33,7 @@ from beam_vllm.io import (
     read_range,
     settings_for,
     split_file,
-    without_notes,
+    with_rows,
 )
 
 _LOCAL_GROUPS = 32  # Of files. Within one, documents are converted side by side.
@@ -99,7 +99,7 @@ class ReadRows(beam.PTransform):
         return {**super().annotations(), REPEATABLE: "true"}
 
     def expand(self, begin: Any) -> Any:  # Beam warns about a tuple in a type hint.
-        paths = without_notes(find_files(self._patterns), self._settings)
+        paths = with_rows(find_files(self._patterns), self._settings)
         files, settings = list(enumerate(paths)), settings_for(paths, self._settings)
         is_local = is_local_runner(begin.pipeline)
         if is_local or self._limit:

@@ -1,25 +1,34 @@
 """`--choices` from one word or a file: a list of labels, or labels with their descriptions."""
 
+import functools
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
 from beam_vllm._core import LOG, ConfigError, Failure, cell_text, extension, fold
-from beam_vllm.io import ReadSettings, read_file, read_text
+from beam_vllm._tables.given_tables import read_as_given
+from beam_vllm.io import ReadSettings, read_file, read_lines
 
 _LABEL_COLUMNS = ("label", "labels", "choice", "choices", "category", "class", "intent", "topic")
 _DESCRIPTION_COLUMNS = ("description", "descriptions", "definition", "meaning", "explanation")
+_MOST_TITLE_ROWS = 3
 _TYPED_TABLES = ("xlsx", "xlsm", "xls", "ods", "parquet", "jsonl")
 _HEADER = re.compile(rf"(?i)\W*\w+\W*[,;\t|]\W*({'|'.join(_DESCRIPTION_COLUMNS)})\W*$")
 
 Choices = list[str] | dict[str, str]
 
 
-def choices_in_file(path: str) -> Choices:
+def choices_in_file(path: str, flags: ReadSettings) -> Choices:
+    """Reads a list or a table of labels. `flags` are the input's, which may serve it too."""
+    return read_as_given(functools.partial(_in_file, path), ReadSettings(), flags)
+
+
+def _in_file(path: str, settings: ReadSettings) -> Choices:
     if (kind := extension(path)) in _TYPED_TABLES:
         header_line = None if kind in ("parquet", "jsonl") else 0
-        return _in_table(path, ReadSettings(header_line=header_line))
-    text = read_text(path)
+        return _in_table(path, replace(settings, header_line=header_line))
+    text = "".join(read_lines(path, settings.encoding))
     first_line, *others = text.strip().splitlines() or [""]
     if (
         not _is_json(text.strip())
@@ -28,7 +37,8 @@ def choices_in_file(path: str) -> Choices:
     ):
         # Notes above the header would otherwise hide the table's delimiter.
         header = next((n for n, line in enumerate(text.splitlines(), 1) if _HEADER.match(line)), 0)
-        return _in_table(path, ReadSettings("tsv" if kind == "tsv" else "csv", header_line=header))
+        kind = "tsv" if kind == "tsv" else "csv"
+        return _in_table(path, replace(settings, input_format=kind, header_line=header))
     return choices_in_text(text, path)
 
 
@@ -93,7 +103,15 @@ def _in_rows(source: str, rows: list[list[Any]]) -> Choices:
             "label,description. For labels that hold commas, use a .txt or a .json file."
         )
     labels = [text for row in rows if (text := cell_text(row[0]).strip())]
-    return labels[1:] if labels and fold(labels[0]) in _LABEL_COLUMNS else labels
+    for place, name in enumerate(labels):
+        if place == 0 and fold(name) in _LABEL_COLUMNS:
+            return labels[1:]
+        if place <= _MOST_TITLE_ROWS and fold(name) in _LABEL_COLUMNS:
+            raise ConfigError(
+                f"In {source}, {name!r} could be a label, or the header below a title. Delete the "
+                'rows above it, or put the header "label" in the first row.'
+            )
+    return labels
 
 
 def _described(source: str, pairs: Any) -> dict[str, str]:

@@ -7,7 +7,7 @@ from beam_vllm._cli.console import printable, say
 from beam_vllm._cli.flags import Parser
 from beam_vllm._core import ConfigError, Readers, create_plain, extension, find_files
 from beam_vllm._tables.evaluate import evaluate
-from beam_vllm.io import Destination
+from beam_vllm.io import CORRECTIONS_SUFFIX, Destination
 
 
 def main(words: list[str]) -> int:
@@ -27,7 +27,12 @@ def main(words: list[str]) -> int:
         ),
     ):
         add(flag, action="append", metavar="COLUMN", help=text)
-    add("--gold_table", "--gold-table", metavar="FILE", help="a table of its own that has the gold")
+    add(
+        "--gold_table",
+        "--gold-table",
+        metavar="FILE",
+        help="a table of its own that has the gold, such as a copy of the output with marked rows",
+    )
     add("--match", default="exact", metavar="HOW", help="loose ignores punctuation and spacing")
     add("--target", type=float, default=0.95, metavar="X", help="a threshold's accuracy (0.95)")
     add("--report", metavar="FILE.html", help="also write a report with charts")
@@ -36,9 +41,11 @@ def main(words: list[str]) -> int:
     if args.report is not None and extension(args.report) not in ("html", "htm"):
         raise ConfigError(f"The report {args.report} is a web page, so end its name with .html.")
 
-    # A shell's *.jsonl names the failed files too.
+    # A shell's *.jsonl names the failed files and the corrections too.
     failed = {Destination.of(path, "jsonl").failed_path for path in args.files}
-    files = [path for path in args.files if path not in failed]
+    files = [
+        path for path in args.files if not (path in failed or path.endswith(CORRECTIONS_SUFFIX))
+    ]
     names = ("gold", "answer", "target", "gold_table", "match")
     result = evaluate(*files, **{name: getattr(args, name) for name in names})
     print(json.dumps(dataclasses.asdict(result)) if args.json else printable(str(result)))

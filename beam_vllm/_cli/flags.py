@@ -26,6 +26,7 @@ HANDLER_FLAGS = (
 _OWN_OPTIONS: dict[str, Any] = {
     "image": {"action": "append"},
     "choices": {"nargs": "+", "action": "extend"},
+    "examples": {"nargs": "+", "action": "extend"},
     "example_answer": {"nargs": "+", "action": "extend"},
     "student": {"nargs": "?", "const": True},
 }
@@ -131,8 +132,9 @@ def _add_files(add: Callable[..., Any]) -> None:
     add("--sample_seed", type=int, metavar="N", help="draw another sample")
     add("--all_rows", action="store_true",
         help="keep failed and unsure rows in their places, with error_kind and error")
-    add("--corrections", metavar="FILE",
-        help="a table of answers that you settled, such as an edited copy of the output")
+    add("--corrections", nargs="+", action="extend", metavar="FILE",
+        help="tables of answers that you settled, such as a copy of the output with an x in its "
+        "column `confirmed`; they add up in NAME.corrections.jsonl")
     add("--overwrite", action="store_true", help="replace an output even if something is lost")
     add("--input_format", metavar="FORMAT",
         help="text, csv, tsv, jsonl, json, parquet, workbook, document for a row for each file, "

@@ -38,7 +38,8 @@ from beam_vllm._core import (
 )
 from beam_vllm._tables.chain import Chain, best_of
 from beam_vllm._tables.columns import to_record
-from beam_vllm._tables.file_job import FileJob, Items, Source
+from beam_vllm._tables.corrections import Items
+from beam_vllm._tables.file_job import FileJob, Source
 from beam_vllm._tables.job import TableJob, samples_of
 from beam_vllm._tables.student import Findings
 from beam_vllm._tables.workspace import Workspace

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import functools
 import gc
 import os
@@ -14,7 +13,13 @@ from typing import TYPE_CHECKING
 
 from beam_vllm._cli.console import STATUS, say, showing_progress
 from beam_vllm._cli.screen import preview, report, show_estimate, show_rows
-from beam_vllm._cli.settings import make_job, read_flag_texts, table_settings, task_of
+from beam_vllm._cli.settings import (
+    make_job,
+    read_flag_texts,
+    read_settings,
+    table_settings,
+    task_of,
+)
 from beam_vllm._client import shut_down
 from beam_vllm._core import LOG, ConfigError, Failure, Json, Readers, Row, find_files, fold
 from beam_vllm._tables.corrections import Corrections
@@ -26,7 +31,7 @@ from beam_vllm._tables.scan import Scan, random_sample
 from beam_vllm._tables.spelled_folders import SpelledFolders
 from beam_vllm._tables.workspace import Workspace, find_inputs, make_private_folder
 from beam_vllm.engines import engine_by_name
-from beam_vllm.io import Destination, Input, ReadSettings, Stats
+from beam_vllm.io import Destination, Input, Stats
 
 if TYPE_CHECKING:
     from beam_vllm._cli.pipeline import Launcher
@@ -57,7 +62,8 @@ def run(args: argparse.Namespace, beam_words: Sequence[str]) -> bool:
     source = _source(args, RequestBuilder(task_of(args), settings), workspace, is_local)
     if workspace and source.scan.is_batch and workspace.destination.format == "jsonl":
         workspace.destination = replace(workspace.destination, format="batch")
-    tables = find_files([path for path in (args.examples, args.corrections) if path])
+    tables = find_files([*(args.examples or ()), *(args.corrections or ())])
+    tables += [workspace.corrections_path] if workspace else []
     readers = Readers.of([*source.files.files, *tables])
     job = make_job(args, settings, engine, source.scan, _sink(args, workspace, readers))
     if args.preview:
@@ -127,22 +133,19 @@ def _check_flags(args: argparse.Namespace, is_local: bool, needs_pipeline: bool)
 def _source(
     args: argparse.Namespace, builder: RequestBuilder, workspace: Workspace | None, is_local: bool
 ) -> Source:
-    given: Json = {
-        one.name: getattr(args, one.name, None) for one in dataclasses.fields(ReadSettings)
-    }
-    settings = ReadSettings(**{**given, "columns": tuple(builder.fields)})
+    settings = replace(read_settings(args), columns=tuple(builder.fields))
     paths = workspace.find_inputs(args.input) if workspace else find_inputs(args.input)
-    files, sample = Input(paths, settings, args.limit), None
+    files, sample, total = Input(paths, settings, args.limit), None, 0
     if args.sample:
         with STATUS.showing(lambda: "Drawing the sample"):
-            sample = random_sample(files.items(), args.sample, args.sample_seed or 0)
+            sample, total = random_sample(files.items(), args.sample, args.sample_seed or 0)
     # A cluster's input may be huge, so it is read here only if earlier answers must be matched.
-    has_links = args.retry_failed or args.corrections or (workspace and workspace.old.is_repaired)
+    has_links = args.retry_failed or args.corrections or (workspace and workspace.has_links)
     is_whole = bool(args.sample or (not args.preview and (is_local or has_links)))
     checkpoint = args.checkpoint_dir and os.path.expanduser(args.checkpoint_dir)
     folders = workspace.spelled_folders(files) if workspace else SpelledFolders(files, checkpoint)
     scan = Scan(builder, is_whole=is_whole, first_paths=folders.first_paths)
-    source = Source(files, scan, folders, sample)
+    source = Source(files, scan, folders, sample, 0 if args.limit else total)
     _read_into(scan, source.items() if scan.is_whole else files.head(), files.files)
     for path in files.files if scan.is_whole and not source.is_part else ():
         if path not in scan.columns:
@@ -207,8 +210,7 @@ def _show(args: argparse.Namespace, job: TableJob, source: Source) -> Json:
     """Prints the rows of a try that has no output."""
     items, chain = source.for_job(job), job.chain()
     if args.corrections:
-        columns = source.scan.column_names
-        settled = Corrections(args.corrections, job, columns, items(), is_whole=False)
+        settled = Corrections(args.corrections, job, source.scan, items, is_whole=False)
         chain = job.chain(corrections=settled)
     readable = job.rows_for(source.scan.total - source.scan.unreadable)
     with showing_progress(job.models[0].counts, readable):
@@ -230,7 +232,7 @@ def _write(
         fresh=args.fresh,
         all_rows=args.all_rows or bool(args.sample),
         guard_formulas=not args.no_formula_guard,
-        corrections=args.corrections and find_files([args.corrections])[0],
+        corrections=find_files(args.corrections or ()),
         is_local=not launcher or launcher.is_local,
     )
     with STATUS.showing(lambda: "Looking for earlier answers"):

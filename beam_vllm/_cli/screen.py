@@ -15,6 +15,7 @@ from beam_vllm._cli.console import STATUS, printable, say
 from beam_vllm._cli.flags import as_flags
 from beam_vllm._core import Failure, Record, Row, RowFault, is_local, spell, to_json, to_text
 from beam_vllm._tables.columns import STUDENT
+from beam_vllm._tables.corrections import unmarked_warning
 from beam_vllm._tables.job import TableJob
 from beam_vllm._tasks import control_tokens
 from beam_vllm.io import Stats, row_view, with_errors
@@ -171,6 +172,10 @@ def report(summary: dict[str, Any], job: TableJob, seconds: float) -> None:
         say(f"Answers:  {files[0]}" + (f" to {files[-1]}" if files[1:] else ""))
     if guarded := summary.get("guarded"):
         say(f"          {guarded:,} cells got a ' before them, lest a spreadsheet run them.")
+    if path := summary.get("corrections_file"):
+        say(f"          Its corrections stay in {path}. Delete a line to take one back.")
+    if count := summary["unmarked_changes"]:
+        say(f"Unmarked: {unmarked_warning(count)}")
     if (folder := job.step.checkpoint_dir) and (files or resumed):
         parts = Path(folder).rglob("answers-*") if is_local(folder) else ()
         size = tqdm.format_sizeof(sum(part.stat().st_size for part in parts), "B, ")
@@ -181,8 +186,8 @@ def report(summary: dict[str, Any], job: TableJob, seconds: float) -> None:
         say(f"          The first: {summary['first_failure'][:_MAX_MESSAGE_CHARS]}")
         say("          Add --retry_failed to ask only these again, with other settings if need be.")
     if unsure and files:
-        say("          To review the unsure rows, edit a copy of an --all_rows output. Change an")
-        say("          answer, or put an x in a new column `confirmed`. Give it to --corrections.")
+        say("          To review the unsure rows, edit a copy of an --all_rows output. Put an x in")
+        say("          `confirmed` beside each answer that you settle. Give it to --corrections.")
     if summary["cut_off"]:
         say(
             'An answer that was cut off has the finish_reason "length", or fails if it is then '

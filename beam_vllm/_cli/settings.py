@@ -24,7 +24,7 @@ from beam_vllm._tables.scan import Scan
 from beam_vllm._tables.settings import IN_A_FILE, TableSettings
 from beam_vllm._tasks import ModelSpec, make_model
 from beam_vllm.engines import Engine
-from beam_vllm.io import Destination, read_text
+from beam_vllm.io import Destination, ReadSettings, read_text
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 _ADAPTER_NAME = "adapter"
@@ -52,7 +52,9 @@ def read_flag_texts(args: argparse.Namespace) -> None:
     args.stop = args.stop and list(map(_unescaped, args.stop))
     if args.choices and len(args.choices) == 1:
         path = _file_at("choices", typed := args.choices[0])
-        args.choices = choices_in_file(path) if path else choices_in_text(typed, typed)
+        args.choices = (
+            choices_in_file(path, read_settings(args)) if path else choices_in_text(typed, typed)
+        )
 
 
 def _unescaped(typed: str) -> str:
@@ -93,6 +95,11 @@ def task_of(args: argparse.Namespace) -> str:
     return task
 
 
+def read_settings(args: argparse.Namespace) -> ReadSettings:
+    names = (one.name for one in dataclasses.fields(ReadSettings) if one.name != "columns")
+    return ReadSettings(**{name: getattr(args, name) for name in names})
+
+
 def table_settings(args: argparse.Namespace) -> TableSettings:
     given: Json = {
         one.name: getattr(args, one.name, None) for one in dataclasses.fields(TableSettings)
@@ -123,7 +130,16 @@ def make_job(
         keywords = _given(args, ("startup_timeout", "stall_timeout", "keep_warm"))
         embedder = make_model("embed", args.embedder, {}, keywords | {"engine": engine})
         settings = dataclasses.replace(settings, embedder=embedder)
-    return TableJob(model, settings, as_flags, scan=scan, batch=batch, fallback=fallback, sink=sink)
+    return TableJob(
+        model,
+        settings,
+        as_flags,
+        scan=scan,
+        batch=batch,
+        fallback=fallback,
+        sink=sink,
+        read_settings=read_settings(args),
+    )
 
 
 def _batch_builder(args: argparse.Namespace, first_row: Row) -> BatchRequestBuilder:

@@ -46,6 +46,7 @@ from beam_vllm._core.messages import (
     set_to,
     setting,
     spell,
+    without_advice,
 )
 from beam_vllm._core.pages import PAGE_SIZE, Page, checksum_of, is_pdf, open_image, open_pdf
 from beam_vllm._core.readers import Readers
@@ -62,6 +63,7 @@ from beam_vllm._core.requests import (
     listed,
 )
 from beam_vllm._core.rows import (
+    CONFIRMED,
     FIELD,
     Added,
     Row,
@@ -71,6 +73,7 @@ from beam_vllm._core.rows import (
     columns_like,
     fold,
     free_names,
+    in_column_order,
     jsonable,
     plain,
     to_json,

@@ -76,6 +76,12 @@ def first_setting(message: str) -> Setting | None:
     return next(filter(None, map(_setting_in, _MARK.finditer(message))), None)
 
 
+def without_advice(message: str) -> str:
+    """Returns a message up to the first sentence that names a setting."""
+    start, *rest = _MARK.split(message, maxsplit=1)
+    return re.sub(r"(?s)(.*[.?]) .*", r"\1", start) if rest else message
+
+
 def spell(message: str, spelling: Spelling = as_python) -> str:
     """Plain text, with each setting as one front end spells it."""
     return _MARK.sub(lambda mark: spelling(one) if (one := _setting_in(mark)) else mark[0], message)

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from beam_vllm._core.errors import Failure
 from beam_vllm._core.requests import Json
-from beam_vllm._core.rows import Added, Row
+from beam_vllm._core.rows import Added, Row, in_column_order
 
 Status = Literal["answered", "unsure", "failed"]
 
@@ -52,6 +52,8 @@ class Record(NamedTuple):
     layout: Layout = Layout()
     element: Any = None  # The row as it was given.
     attempts: int = 0
+    replaced: "Record | None" = None  # For a corrected row, the model's own record, if it has one.
+    differs_from_copy: bool = False  # A reviewed copy has another answer, but no mark beside it.
 
     def as_failure(self, answer: Any = None) -> Failure:
         """A failed or unsure row, as a pipeline's `failures` hold it."""
@@ -64,6 +66,6 @@ class Record(NamedTuple):
         """The row with its answer's columns, whose `names` are given by key."""
         row = self.element.with_cells(self.cells) if isinstance(self.element, Row) else None
         row = (Row(self.cells) if row is None else row) if with_cells else Row()
-        row.update((names[key], value) for key, value in self.added.items())
+        row.update((names[key], self.added[key]) for key in in_column_order(self.added))
         row.added = Added(names, self.layout.types, self.layout.answer_column)
         return row

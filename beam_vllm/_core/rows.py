@@ -18,6 +18,12 @@ from beam_vllm._core.requests import Request
 
 # The key of a schema's field starts with this, so that it is never taken for a column of ours.
 FIELD = "answer."
+CONFIRMED = "confirmed"  # The column in which a person marks the rows that they have settled.
+# These keys come last, in this order, so that a reader meets the answer and its confidence first.
+_LAST_KEYS = (
+    *(CONFIRMED, "finish_reason", "prompt_tokens", "completion_tokens"),
+    *("answered_by", "error_kind", "error"),
+)
 _STATE = ("added", "earlier", "examples", "request", "sample", "vector")
 
 
@@ -50,11 +56,16 @@ def free_names(
     free, taken = dict.fromkeys(keys, ""), list(taken)
     for key in sorted(free, key=lambda key: not key.startswith(FIELD)):
         name = key.removeprefix(FIELD)
-        if answer_column:
+        if answer_column and key != CONFIRMED:  # A mark is for the row, and not for one answer.
             name = answer_column if key == "answer" else f"{answer_column}_{name}"
         free[key] = unused_name(name, taken)
         taken.append(free[key])
     return free
+
+
+def in_column_order(keys: Iterable[str]) -> list[str]:
+    """Sorts the keys of added columns as every output shows them."""
+    return sorted(keys, key=lambda key: _LAST_KEYS.index(key) if key in _LAST_KEYS else -1)
 
 
 class Added(NamedTuple):

@@ -5,7 +5,6 @@ import collections
 import functools
 import itertools
 import math
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,28 +17,31 @@ from beam_vllm._core import (
     Failure,
     InputError,
     Json,
+    Row,
     cell_text,
     columns_like,
     did_you_mean,
     exists,
-    find_files,
     setting,
 )
-from beam_vllm._tables.equality import EMPTY_LIST, LOCAL_DATE, Equality
-from beam_vllm._tables.frames import ABOUT_THE_JOB, rows_of
-from beam_vllm._tables.given_tables import comparable
-from beam_vllm._tables.job_record import RECORD_SUFFIX, JobRecord, hidden_beside
-from beam_vllm.io import Destination, ReadSettings, read_file
+from beam_vllm._tables.columns import CORRECTIONS
+from beam_vllm._tables.equality import EMPTY_LIST, Equality, type_of
+from beam_vllm._tables.frames import ABOUT_THE_JOB
+from beam_vllm._tables.given_tables import GivenTable, comparable, refuse_rows
+from beam_vllm._tables.job_record import RECORD_SUFFIX, RECORDS_SUFFIX, JobRecord, hidden_beside
+from beam_vllm._tables.kept import Records, row_digest
+from beam_vllm._tables.templates import look_up
+from beam_vllm._tables.typed_values import ColumnSurvey, ValueType
+from beam_vllm.io import Destination
 from beam_vllm.io._json import read_json
 
 EMPTY, NO_ITEMS = hash(""), hash(EMPTY_LIST)
-_GUESSED = ReadSettings()
-_CHUNK_ROWS = _MOST_SPELLINGS = 10_000
+_MOST_SPELLINGS = 10_000
 _SHARD = re.compile(r"-\d{5}-of-\d{5}")
 _TOKENS = re.compile(r"(?:(.+)_)?prompt_tokens(_\d+)?")
 _OURS = re.compile(
     r"(.+_)?(confidence|probabilities|scores|label_share|(prompt|completion)_tokens|finish_reason"
-    r"|reasoning|answered_by|error|error_kind|source_file|source_line|raw)(_\d+)?$"
+    r"|reasoning|vote|confirmed|answered_by|error|error_kind|source_file|source_line|raw)(_\d+)?$"
 )
 
 
@@ -47,15 +49,16 @@ class Values:
     """One column under one rule of equality: a hash for each row, and for each item of a list."""
 
     def __init__(self, rule: Equality) -> None:
-        self._rule, self._hashes = rule, array.array("q")
+        self.rule, self._hashes = rule, array.array("q")
         self._items, self._item_rows = array.array("q"), array.array("i")
         self.spellings: dict[int, str] = {}
         self._of_text = functools.lru_cache(maxsize=1024)(self._of_cell)
 
     def _of_cell(self, cell: Any) -> tuple[int, list[int]]:
-        items = self._rule.items(cell) if self._rule.is_list else None
-        own = [self._spelled(self._rule.of_item.text(item), item) for item in items or ()]
-        return self._spelled(self._rule.text(cell), cell), own
+        rule, value = self.rule, self.rule.value(cell)
+        items = value if rule.type.is_list and isinstance(value, list) else ()
+        own = [self._spelled(rule.text(item), item) for item in items]
+        return self._spelled(rule.text(value), value if rule.type.labels else cell), own
 
     def _spelled(self, text: str, cell: Any) -> int:
         if (code := hash(text)) not in self.spellings and len(self.spellings) < _MOST_SPELLINGS:
@@ -63,7 +66,8 @@ class Values:
         return code
 
     def add(self, cell: Any) -> None:
-        code, items = self._of_text(cell) if isinstance(cell, str) else self._of_cell(cell)
+        """Raises ValueError for gold that cannot be read."""
+        code, items = self._of_text(cell) if type(cell) is str else self._of_cell(cell)
         if items:
             self._items.extend(items)
             self._item_rows.extend([len(self._hashes)] * len(items))
@@ -89,16 +93,16 @@ class AnsweredTable:
     Attributes:
         record: That of the job which made it. It is empty for a table that was made elsewhere.
         shapes: How many rows have each set of columns.
+        is_marked: Whether it has only the rows that a person marked. See `keep_settled`.
     """
 
-    def __init__(self, source: Any, name: str) -> None:
-        is_path = isinstance(source, str | os.PathLike)
-        self.name = os.fspath(source) if is_path else name
-        self.files = find_files([self.name]) if is_path else []
-        self._source = list(source) if isinstance(source, Iterator) else source
+    def __init__(self, source: Any, name: str, one_of: Sequence[str] = ()) -> None:
+        self.given = GivenTable(source, name, one_of=one_of)
+        self.name, self.files, self.shapes = self.given.name, self.given.files, self.given.shapes
         self._failed_files: list[str] = []
-        self.shapes = collections.Counter(tuple(row) for row in self.rows())
-        self.record = self._record()
+        self._is_kept: Callable[[Row], bool] = lambda _: True
+        self.is_marked = False
+        self.record = self._record(source)
         in_table = {name for shape in self.shapes for name in shape}
         has_all_rows = any(name.endswith("error_kind") for name in in_table)
         if not (has_all_rows and ("error_kind" in self.record.columns or not self.record.columns)):
@@ -109,49 +113,80 @@ class AnsweredTable:
         # A failed row lacks columns, so the answered ones decide the order.
         ordered = sorted(self.shapes, key=lambda shape: "error_kind" in shape)
         self.columns = list(dict.fromkeys(itertools.chain(*ordered)))
-        self.size, self._has_only_failures = self.shapes.total(), is_path and not in_table
+        self.size, self._has_only_failures = self.shapes.total(), bool(self.files) and not in_table
         if not self.size:
             raise ConfigError(f"There are no rows in {self.name}.")
+        self.values: dict[str, Values] = {}
+        self.numbers: dict[str, np.ndarray] = {}
+        self._keys: dict[str, np.ndarray] = {}
+        self.is_corrected = np.zeros(0, bool)  # The rows that have only a person's answer.
+
+    def check_is_whole(self) -> None:
         if self.size < self.record.rows:
             raise ConfigError(
                 f"The job that made {self.name} had {self.record.rows:,} rows, and only "
                 f"{self.size:,} are left, so a score would leave out failures. Put its failed file "
                 "back beside it, or write it again with --all_rows."
             )
-        self.values: dict[str, Values] = {}
-        self.numbers: dict[str, np.ndarray] = {}
-        self._keys: dict[str, np.ndarray] = {}
+
+    def keep_settled(self, others: Sequence[str], advice: str) -> None:
+        """Drops the rows that a person has not settled, as `GivenTable.settled` tells them."""
+        self._is_kept = self.given.settled(others, advice)
+        self.is_marked = self.given.mark_column(others) is not None
+        self.size = sum(1 for _ in self.rows())
 
     def _outputs(self) -> list[str]:
         """The paths that its files were written to. A single shard stands for itself."""
         whole = (_SHARD.sub("", path) if self.files[1:] else path for path in self.files)
         return list(dict.fromkeys(whole))
 
-    def _record(self) -> JobRecord:
-        record = JobRecord(**getattr(self._source, "attrs", {}).get(ABOUT_THE_JOB, {}))
+    def _record(self, source: Any) -> JobRecord:
+        record = JobRecord(**getattr(source, "attrs", {}).get(ABOUT_THE_JOB, {}))
         if len(outputs := self._outputs()) == 1:
             record = JobRecord.read(hidden_beside(outputs[0], RECORD_SUFFIX))
         names = [name for key, name in record.columns.items() if _is_answer(key)]
         is_this_table = not self.shapes or any({*names} & {*shape} for shape in self.shapes)
         return record if is_this_table else JobRecord()
 
-    def rows(self) -> Iterator[Json]:
-        for path in self.files:
-            yield from self._checked(read_file(path, _GUESSED))
-        if self.files:
-            yield from self._failed_rows()
-        elif isinstance(self._source, list) or hasattr(self._source, "columns"):
-            rows = getattr(self._source, "iloc", self._source)
-            for start in range(0, len(self._source), _CHUNK_ROWS):
-                yield from rows_of(rows[start : start + _CHUNK_ROWS])
-        else:
-            yield from rows_of(self._source)
+    def rows(self) -> Iterator[Row]:
+        """Gives the rows. A corrected one has the model's own answer, if the job kept that."""
+        own = {digest: iter(lines) for digest, lines in self._replaced_answers.items()}
+        by, sample = (self.record.columns.get(key, "") for key in ("answered_by", "sample"))
+        for row in filter(self._is_kept, itertools.chain(self.given.rows(), self._failed_rows())):
+            if own and dict.get(row, by) == CORRECTIONS:
+                cells = {name: dict.get(row, name) for name in self.record.input_columns}
+                lines = own.get(row_digest(cells, dict.get(row, sample)), iter(()))
+                if line := next(lines, None):
+                    row.update(self._cells_of(line))
+            yield row
 
-    def _failed_rows(self) -> Iterator[Json]:
+    @functools.cached_property
+    def _replaced_answers(self) -> dict[str, list[Json]]:
+        """The lines of the job's records whose answers a person has replaced, by their rows."""
+        found = collections.defaultdict(list)
+        path = hidden_beside(self._outputs()[0], RECORDS_SUFFIX) if self.files else ""
+        if self.record.corrected and exists(path):
+            lines = (line for line in Records(path).lines() if "corrected" in line)
+            for line in sorted(lines, key=lambda line: line["at"]):
+                found[line["corrected"]].append(line)
+        return found
+
+    def _cells_of(self, line: Json) -> Json:
+        answer = line["answer"] | {"answered_by": line["by"]}
+        fields = Row(whole if isinstance(whole := answer.get("answer"), dict) else {})
+        return {
+            name: look_up(fields, key.removeprefix(FIELD))
+            if key.startswith(FIELD)
+            else answer.get(key)
+            for key, name in self.record.columns.items()
+            if key != "sample"
+        }
+
+    def _failed_rows(self) -> Iterator[Row]:
         for path in self._failed_files:  # `read_file` would drop our columns, as from an input.
             yield from self._checked(read_json(path, "utf-8"))
 
-    def _checked(self, items: Iterator[Any]) -> Iterator[Json]:
+    def _checked(self, items: Iterator[Any]) -> Iterator[Row]:
         for item in items:
             if isinstance(item, Failure):
                 raise InputError(f"Cannot evaluate {self.name}. {item.message}")
@@ -169,6 +204,8 @@ class AnsweredTable:
 
     def fields(self) -> dict[str, str]:
         """The columns of the model's answer, by their fields' names, as the record has them."""
+        if "vote" in self.record.columns:  # It is the part of the text that was voted on.
+            return {"answer": self.record.columns["vote"]}
         named = self.record.columns.items()
         return {key.removeprefix(FIELD): name for key, name in named if _is_answer(key)}
 
@@ -178,9 +215,11 @@ class AnsweredTable:
         `golds` are this table's gold columns. Ours gives way to one of those, and is then `NAME_2`.
         """
         fields = self.fields()
-        if name is None or not columns_like(name, fields.values()):
+        if name is None or not columns_like(name, self.record.columns.values()):
             wanted = name or re.sub(r"(?i)^gold[ _]|[ _]gold$", "", gold or "answer")
-            if found := columns_like(wanted, fields) or [*fields] * (not name and len(fields) == 1):
+            usual = [self.record.voted.removeprefix(FIELD)] if self.record.voted else []
+            usual = [*fields] if len(fields) == 1 else usual
+            if found := columns_like(wanted, fields) or usual * (not name):
                 return self.column(fields[found[0]], "answer")
         if name is None:
             name = self._unnamed_answer(gold, golds)
@@ -200,9 +239,9 @@ class AnsweredTable:
         for place, column in enumerate(() if candidates else self.columns):
             if tokens := _TOKENS.fullmatch(column):
                 before = set(self.columns[:place])
-                candidates += [
-                    one for one in self._numbered(tokens[1] or "answer") if one in before
-                ][-1:]
+                names = [tokens[1] or "answer", f"{tokens[1]}_vote" if tokens[1] else "vote"]
+                ours = [one for name in names for one in self._numbered(name) if one in before]
+                candidates += sorted(ours, key=self.columns.index)[-1:]
         candidates = candidates or [one for one in self._numbered("answer") if one not in golds]
         if len(candidates := list(dict.fromkeys(candidates))) > 1:
             raise ConfigError(
@@ -235,6 +274,9 @@ class AnsweredTable:
         fields = [one for one in self.columns if f"{one}_confidence" in self.columns]
         ours = [*answers, *(one for one in self.fields().values() if one in self.columns)]
         first = min(map(self.columns.index, ours))
+        if vote := re.fullmatch(r"(?:(.+)_)?vote(_\d+)?", self.columns[first]):
+            texts = map(self.columns.index, self._numbered(vote[1] or "answer"))
+            first = max((place for place in texts if place < first), default=first)
         while first and self.columns[first - 1] in fields:
             first -= 1
         before = self.columns[:first]
@@ -242,48 +284,51 @@ class AnsweredTable:
             return before
         return [one for one in before or self.columns if not (one in answers or _OURS.match(one))]
 
-    def rule_for(self, answer: str) -> Equality | None:
-        """By the type that the job's schema gave this field, if it is known."""
+    def type_for(self, answer: str) -> ValueType | None:
+        """Returns the type that the job gave a column, with its labels, if that is known."""
         key = next((key for key, name in self.record.columns.items() if name == answer), "")
-        if not (type_ := self.record.types.get(key)):
+        if not (arrow_type := self.record.types.get(key)):
             return None
-        rule = Equality.of_type(type_)
-        return None if key == "answer" and rule == Equality("text") else rule
+        type_ = type_of(arrow_type)._replace(labels=self.record.labels.get(key, ()))
+        is_free_text = not key.startswith(FIELD) and type_ == ValueType("text")
+        return None if is_free_text else type_
 
-    def survey(self, names: Sequence[str]) -> dict[str, set[str]]:
-        """What each column holds: lists, floats, and dates with the day or the month first."""
-        found: dict[str, set[str]] = {name: set() for name in names}
-        for row in self.rows():
-            for name, signs in found.items():
-                if not isinstance(cell := dict.get(row, name), str):
-                    signs.add("list" if Equality().items(cell) is not None else type(cell).__name__)
-                elif cell.startswith("[") and "list" not in signs:
-                    signs.update(["list"] * (Equality().items(cell) is not None))
-                elif date := LOCAL_DATE.fullmatch(cell.strip()):
-                    first, second = int(date[1]), int(date[2])
-                    order = "day first" if first > 12 else "month first" if second > 12 else "date"
-                    signs.add(order if first != second else "str")
+    def survey(self, names: Sequence[str]) -> dict[str, ColumnSurvey]:
+        """Returns what the cells of these columns show of how each is written."""
+        found = {name: ColumnSurvey(has_semicolons=self.given.has_semicolons) for name in names}
+        # Rows with no mark have been through the same spreadsheet, so they count here.
+        for row in self.given.rows() if self.is_marked else self.rows():
+            for name, survey in found.items():
+                survey.add(dict.get(row, name))
         return found
 
     def load(
-        self, rules: Mapping[str, Equality], keys: Sequence[str], numbers: Sequence[str]
+        self,
+        rules: Mapping[str, Equality],
+        keys: Sequence[str],
+        numbers: Sequence[str],
+        answered_by: str | None = None,
     ) -> None:
         """Reads the columns that are compared, those that tell rows apart, and plain numbers."""
         self.values = {name: Values(rule) for name, rule in rules.items()}
         hashes = {name: array.array("q") for name in keys}
         floats = {name: array.array("d") for name in numbers}
-        adders: list[tuple[str, Callable[[Any], None]]] = [
-            (name, values.add) for name, values in self.values.items()
-        ]
+        corrected, problems = bytearray(), []
         for row in self.rows():
-            for name, add in adders:
-                add(dict.get(row, name))
+            for name, values in self.values.items():
+                try:
+                    values.add(dict.get(row, name))
+                except ValueError as error:
+                    problems.append(f"{self.given.place_of(row)}, {name}: {error}")
             for name, column in hashes.items():
                 column.append(hash(comparable(dict.get(row, name))))
             for name, figures in floats.items():
                 figures.append(_number(dict.get(row, name)))
+            corrected.append(dict.get(row, answered_by or "") == CORRECTIONS)
+        refuse_rows(self.name, problems)
         self._keys = {name: np.asarray(column) for name, column in hashes.items()}
         self.numbers = {name: np.asarray(column) for name, column in floats.items()}
+        self.is_corrected = np.asarray(corrected, bool)
 
     def keys(self, columns: Sequence[str]) -> np.ndarray:
         key = np.zeros(self.size, np.int64)
@@ -307,10 +352,10 @@ class AnsweredTable:
         others = [one for one in inputs if one != sample]
         return min(count, self.size / len(np.unique(self.keys(others))))
 
-    def rows_at(self, places: np.ndarray) -> list[Json]:
+    def rows_at(self, places: np.ndarray) -> list[Row]:
         wanted, rows = set(places), itertools.islice(self.rows(), max(places, default=-1) + 1)
         found = {place: row for place, row in enumerate(rows) if place in wanted}
-        return [found.get(place, {}) for place in places]
+        return [found.get(place, Row()) for place in places]
 
 
 def _is_answer(key: str) -> bool:
@@ -319,6 +364,6 @@ def _is_answer(key: str) -> bool:
 
 def _number(cell: Any) -> float:
     try:
-        return float(cell)
+        return float(cell.replace(",", ".") if isinstance(cell, str) else cell)
     except (TypeError, ValueError):
         return math.nan

@@ -1,8 +1,8 @@
 """Where a job's answers come from: a chain of links, each passing on the rows it does not settle.
 
-The order is a person's corrections, answers kept from earlier runs, the student, the model, and the
+The order is answers kept from earlier runs, a person's corrections, the student, the model, and the
 fallback. A link takes rows, and gives each one back: as a `Record` if it has settled it, or else as
-a `Row`.
+a `Row`. Whichever link settled a row, a person's values are put into its record at the end.
 """
 
 import collections
@@ -95,7 +95,7 @@ class Chain:
 
     Args:
         first: The links that come before any model.
-        review: Sees each record last, and may put a person's answer in its place.
+        correct: Sees each record last, and puts a person's values in it.
         note: Follows a model's name in `answered_by`, where this run's settings need telling apart.
         is_mixed: Whether answers come from more than one source, even with only one model.
         has_answers: Whether some rows are known to have one, which shows that the job can work.
@@ -106,7 +106,7 @@ class Chain:
     embedder: Embedder | None
     spelling: Spelling
     first: Sequence[Link] = ()
-    review: Callable[[Record], Record] | None = None
+    correct: Callable[[Record], Record] | None = None
     note: str = ""
     is_mixed: bool = False
     has_answers: bool = False
@@ -152,8 +152,8 @@ class Chain:
         """The record as it is written."""
         if self.note and not record.origin and record.answered_by == self.models[0].name:
             record = record._replace(answered_by=record.answered_by + self.note)
-        if self.review:
-            record = self.review(record)
+        if self.correct:
+            record = self.correct(record)
         if (self.is_mixed or len(self.models) > 1) and record.status != "failed":
             record = record._replace(added=record.added | {"answered_by": record.answered_by})
         return record

@@ -2,7 +2,7 @@
 
 import json
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -200,6 +200,19 @@ class AnswerColumns:
             "",
             layout,
             element,
+        )
+
+    def corrected(self, row: Row, answer: Json, paths: Iterable[Sequence[str]] = ()) -> Record:
+        """Returns the record of an answer that a person gave, or whose fields at `paths` they gave.
+
+        It stays unsure if one of the model's own fields is.
+        """
+        theirs = {"confidence", *map(_confidence_key, paths)}
+        answer = {key: None if key in theirs else value for key, value in answer.items()}
+        left = [v for key, v in answer.items() if key.endswith("_confidence") and v is not None]
+        answer |= {"confidence": min(left)} if left else {}
+        return self.record(row, answer, "" if left else CORRECTIONS)._replace(
+            answered_by=CORRECTIONS
         )
 
     def _confidence_in(self, columns: Json) -> float:

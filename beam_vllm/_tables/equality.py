@@ -1,110 +1,100 @@
 """When an answer equals its gold. Each value becomes one text, and equal texts are equal values."""
 
-import contextlib
-import datetime
 import decimal
 import json
 import re
 import unicodedata
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from beam_vllm._core import cell_text, plain
-from beam_vllm._tables.given_tables import comparable
-from beam_vllm._tables.templates import as_list
-
-Kind = Literal["any", "text", "number", "boolean", "date"]
+from beam_vllm._core import cell_text
+from beam_vllm._tables.given_tables import comparable, without_guards
+from beam_vllm._tables.typed_values import ColumnSurvey, Kind, ValueType, read_value
 
 EMPTY_LIST = "[]"
-LOCAL_DATE = re.compile(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})")
-_GROUPED = r"[1-9]\d{0,2}(,\d{3})+"
-# A code is not a number: it may start with a zero, as 02134 does, or hold a letter, as 12E3 does.
-_PLAIN_NUMBER = re.compile(
-    rf"[-+]?((0|[1-9]\d*|{_GROUPED})(\.\d*)?|\.\d+|\d(e|(\.\d+)?[eE][-+]|\.\d+[eE])\d{{1,3}})"
-)
-_ANY_NUMBER = re.compile(rf"[-+]?((\d+|{_GROUPED})(\.\d*)?|\.\d+)([eE][-+]?\d{{1,3}})?")
-_DECIMAL_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+")
-_FORMULA_GUARD = re.compile(r"^'(?=\s|[-=+@\uff1d\uff0b\uff0d\uff20])")
-_MIDNIGHT = re.compile(r"(\d{4}-\d\d-\d\d)[T ]00:00(:00(\.0+)?)?(Z|[-+]\d\d:\d\d)?")
+_MIDNIGHT = re.compile(r"(\d{4}-\d\d-\d\d)[T ]00:00(:00(\.0+)?)?(Z|\+00:00)?")
 _SIGN_OR_DECIMAL = re.compile(r"((?<![\w.])-(?=\d)|(?<![\d.])\d+\.\d+(?!\.?\d))")
-_BOOLEANS = {"yes": "true", "y": "true", "1": "true", "no": "false", "n": "false", "0": "false"}
+_OTHER_SPACES = re.compile("[\xa0\u2000-\u200a\u202f\u205f\u3000]")
+_INVISIBLE = re.compile("[\xad\u200b\u2060\ufeff]")
+_KIND_OF_ARROW_TYPE: dict[str, Kind] = {
+    "string": "text",
+    "bool": "boolean",
+    "date": "date",
+    "timestamp": "moment",
+    "int": "integer",
+    "double": "number",
+    "decimal": "number",
+}
 
 
-@dataclass(frozen=True)
-class Equality:
-    """The rule for one field. With `is_list`, `kind` is that of the items.
+def type_of(arrow_type: str) -> ValueType:
+    """Returns the type of a column whose Arrow type the job's record names."""
+    inner = re.fullmatch(r"list<item: (.*)>", arrow_type)
+    name = re.split("[^a-z]", inner[1] if inner else arrow_type)[0]
+    return ValueType(_KIND_OF_ARROW_TYPE.get(name, "any"), is_list=bool(inner))
 
-    A field of the kind "any" has no known type, so a text that is plainly a number counts as one.
+
+def common_type(
+    known: Sequence[ValueType | None], models: Sequence[ColumnSurvey], truth: ColumnSurvey
+) -> ValueType:
+    """Returns the type by which one field is read in all the tables, and in the truth."""
+    type_ = next(filter(None, known), ValueType(is_list=models[0].has_lists))
+    labels = [label for one in known if one for label in one.labels]
+    has_labels = all(one and one.labels for one in known)
+    type_ = type_._replace(labels=list(dict.fromkeys(labels)) if has_labels else ())
+    # A spreadsheet has made a number of 10.20, or the gold has amounts such as RM20.40.
+    has_numbers = truth.has_floats or (truth.currencies and not truth.has_words)
+    if type_.kind == "text" and has_numbers and not has_labels:
+        type_ = type_._replace(kind="any")
+    said = {currency for model in models for currency in model.currencies}
+    if type_.kind == "any" and said and len(said | truth.currencies) > 1:
+        return type_._replace(kind="text")  # The currency is part of the answer.
+    return type_
+
+
+class Equality(NamedTuple):
+    """The rule for one column.
+
+    Attributes:
+        is_gold: A cell that cannot be read is then an error. A model's is only wrong.
+        is_loose: Punctuation and spacing in text make no difference.
     """
 
-    kind: Kind = "any"
-    is_list: bool = False
-    is_loose: bool = False  # Punctuation and spacing in text make no difference.
-    is_day_first: bool = False  # How to read a date such as 01/02/2024.
+    type: ValueType
+    column: ColumnSurvey
+    is_gold: bool = False
+    is_loose: bool = False
 
-    @classmethod
-    def of_type(cls, arrow_type: str) -> "Equality":
-        """For a field whose type the job's record names."""
-        inner = re.fullmatch(r"list<item: (.*)>", arrow_type)
-        name = re.match("[a-z]*", inner[1] if inner else arrow_type)[0]  # type: ignore[index]
-        kinds: dict[str, Kind] = {"string": "text", "bool": "boolean", "date": "date"}
-        kinds |= dict.fromkeys(("int", "double", "decimal"), "number")
-        return cls(kinds.get(name, "any"), is_list=bool(inner))
+    def value(self, cell: Any) -> Any:
+        """Reads a cell. Raises ValueError for gold that cannot be read."""
+        try:
+            return read_value(cell, self.type, self.column)
+        except ValueError:
+            if self.is_gold:
+                raise
+            return cell_text(cell)
 
-    def text(self, cell: Any) -> str:
-        """Empty if there is no value. A list's order makes no difference, but its repeats do."""
-        if (items := self.items(cell)) is not None:
-            return json.dumps(sorted(map(self.of_item.text, items)))
-        if isinstance(cell := plain(cell), str) and cell.lstrip().startswith("{"):
-            cell = (as_list(f"[{cell}]") or [cell])[0]
-        if isinstance(cell, dict):
-            rule = replace(self, kind="any", is_list=False)
-            fields = {str(name): rule.text(item) for name, item in cell.items()}
+    def text(self, value: Any) -> str:
+        """Returns "" for no value. A list's order makes no difference, but its repeats do."""
+        if isinstance(value, list):
+            return json.dumps(sorted(map(self.text, value)))
+        if isinstance(value, dict):
+            rule = Equality(ValueType(), ColumnSurvey(), is_loose=self.is_loose)
+            fields = {str(name): rule.text(rule.value(item)) for name, item in value.items()}
             filled = {name: text for name, text in fields.items() if text not in ("", EMPTY_LIST)}
             return json.dumps(filled, sort_keys=True) if filled else ""
-        return self._scalar(_FORMULA_GUARD.sub("", cell_text(cell)).strip())
-
-    @property
-    def of_item(self) -> "Equality":
-        return replace(self, is_list=False)
-
-    def items(self, cell: Any) -> list[Any] | None:
-        """None unless it is a list, in any of the ways that JSON, pandas or a person writes one."""
-        if not isinstance(cell := plain(cell), str):
-            is_one = self.is_list and cell_text(cell) and not isinstance(cell, list)
-            return [cell] if is_one else cell if isinstance(cell, list) else None
-        if cell.lstrip().startswith("[") and (items := as_list(cell)) is not None:
-            return items
-        if self.is_list and cell.strip():
-            return [item for item in re.split(r"[,;\n]", cell.strip("[] ")) if item.strip()]
-        return None
-
-    def _scalar(self, text: str) -> str:
-        if (number := self._number(text)) is not None:
-            return str(number.normalize(decimal.Context(prec=len(text))) or 0).lower()
-        if self.kind == "boolean":
-            return _BOOLEANS.get(text.casefold(), text.casefold())
+        if type(value) in (int, float, decimal.Decimal):
+            return _number_text(str(value))
+        text = _INVISIBLE.sub("", _OTHER_SPACES.sub(" ", without_guards(cell_text(value)))).strip()
         if midnight := _MIDNIGHT.fullmatch(text):
-            if self.kind == "date" or midnight[4] in (None, "Z", "+00:00"):
-                text = midnight[1]
-        elif self.kind == "date" and (local := LOCAL_DATE.fullmatch(text)):
-            first, second, year = map(int, local.groups())
-            day, month = (first, second) if self.is_day_first else (second, first)
-            with contextlib.suppress(ValueError):
-                text = datetime.date(year, month, day).isoformat()
-        if text[4:5] == "-" and text[10:11] in ("T", " "):  # One moment may be in any time zone.
+            text = midnight[1]
+        elif text[4:5] == "-" and text[10:11] in ("T", " "):  # One moment may be in any time zone.
             text = comparable(text)
         return (_without_punctuation(text) if self.is_loose else text).casefold()
 
-    def _number(self, text: str) -> decimal.Decimal | None:
-        if self.kind == "number":
-            text = "".join(c for c in text if not c.isspace() and unicodedata.category(c) != "Sc")
-            if not _ANY_NUMBER.fullmatch(text) and _DECIMAL_COMMA.fullmatch(text):
-                text = text.replace(".", "").replace(",", ".")
-        pattern = {"number": _ANY_NUMBER, "any": _PLAIN_NUMBER}.get(self.kind)
-        if not (pattern and text.isascii() and pattern.fullmatch(text)):
-            return None
-        return decimal.Decimal(text.replace(",", ""))
+
+def _number_text(text: str) -> str:
+    return str(decimal.Decimal(text).normalize(decimal.Context(prec=len(text))) or 0).lower()
 
 
 def _without_punctuation(text: str) -> str:
@@ -116,4 +106,4 @@ def _without_punctuation(text: str) -> str:
     )
     bare = "".join(pieces)
     # Digits that are left must equal the same digits that were read as a number.
-    return Equality().text(bare) if bare.isdecimal() else bare or text
+    return _number_text(bare) if re.fullmatch(r"[1-9][0-9]*", bare) else bare or text

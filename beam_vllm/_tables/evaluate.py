@@ -3,16 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from itertools import filterfalse
 from typing import Any, Literal
 
 import numpy as np
 
-from beam_vllm._core import ConfigError, Json, cell_text, must_be, setting
+from beam_vllm._core import CONFIRMED, ConfigError, Json, Row, brief, cell_text, must_be, setting
 from beam_vllm._tables import report
 from beam_vllm._tables.answered import EMPTY, AnsweredTable
-from beam_vllm._tables.equality import Equality
-from beam_vllm._tables.given_tables import shared_columns
-from beam_vllm._tables.pairing import match_gold, name_rows, pair
+from beam_vllm._tables.equality import Equality, common_type
+from beam_vllm._tables.given_tables import is_output_column, shared_columns
+from beam_vllm._tables.pairing import gold_columns, match_gold, name_rows, pair
 from beam_vllm._tables.scores import (
     Column,
     Score,
@@ -23,7 +24,7 @@ from beam_vllm._tables.scores import (
     score_of,
 )
 
-_WRONG_ROWS = 50
+_WRONG_ROWS, _ROWS_TRIED_LOOSELY, _MOST_LABELS_NAMED = 50, 1000, 10
 _TOKENS = ("prompt_tokens", "completion_tokens")
 
 
@@ -39,6 +40,7 @@ class Evaluation:
     unpaired: int  # The most rows of any one table that found no partner.
     warnings: list[str]
     unmatched_gold: int = 0  # The rows of `gold_table` that match no row.
+    corrected: int = 0  # The rows that were left out, as they have only a person's answer.
 
     def __repr__(self) -> str:
         return report.summary(self)
@@ -68,6 +70,7 @@ def evaluate(
         answer: The column of the model's answers, or one for each `gold`. By default, the job's.
         target: How often the rows that a confidence threshold keeps must be right.
         gold_table: A table of right answers, matched by the input columns that both have.
+            If it has a column `confirmed`, only its marked rows count, unless `gold` is named.
         match: With "loose", punctuation and spacing in text make no difference either.
     """
     golds, names = _names("gold", gold), _names("answer", answer)
@@ -80,7 +83,12 @@ def evaluate(
     if len(tables) < (1 if golds or gold_table is not None else 2):
         raise ConfigError(f"Give a table and its {setting('gold')} column, or tables to compare.")
     read = [AnsweredTable(table, f"table {number}") for number, table in enumerate(tables, 1)]
-    own_gold = None if gold_table is None else AnsweredTable(gold_table, "the gold table")
+    for table in read:
+        table.check_is_whole()
+    header_has = golds or [*read[0].fields().values(), "gold"]
+    own_gold = (
+        None if gold_table is None else AnsweredTable(gold_table, "the gold table", header_has)
+    )
     return _Comparison(read, own_gold, golds, names, match == "loose").evaluation(target)
 
 
@@ -104,8 +112,9 @@ class _Comparison:
     ) -> None:
         first = tables[0]
         self._tables, self._source, self._warnings = tables, gold_table or first, list[str]()
-        if gold_table and not golds:
-            golds = names or _gold_columns(first, gold_table)
+        is_named = bool(golds)
+        if gold_table and not is_named:
+            golds = names or gold_columns(first, gold_table)
         self._golds = [self._source.column(name, "gold") for name in golds]
         beside_answers = [] if gold_table else self._golds
         if not (names or golds) and len(first.fields()) > 1:
@@ -125,31 +134,56 @@ class _Comparison:
                 f"Give one {setting('answer')} column for each {setting('gold')} column."
             )
         self._reference = self._golds or self._answers[0]
-        self._rules = self._find_rules(is_loose)
-        self._unmatched = 0
+        if gold_table and not is_named:
+            self._keep_settled(gold_table)
+        elif gold_table and {*self._golds} & {*self._answers[0]}:
+            self._warn_of_unmarked_gold(gold_table)
+        self._is_loose = is_loose
+        self._rules = self._find_rules()
+        self._unmatched = self._corrected = 0
         self._unjudged: Any = False  # Which rows count as wrong because they could have no gold.
         self._load(gold_table, beside_answers)
 
-    def _find_rules(self, is_loose: bool) -> list[Equality]:
-        first, source, answers = self._tables[0], self._source, self._answers[0]
-        signs = source.survey([*self._reference, *(answers if source is first else ())])
-        own_signs = signs if source is first else first.survey(answers)
-        rules = []
-        for field, (name, answer) in enumerate(zip(self._reference, answers, strict=True)):
-            typed = (
-                t.rule_for(own[field]) for t, own in zip(self._tables, self._answers, strict=True)
-            )
-            rule = next(filter(None, typed), Equality(is_list="list" in own_signs[answer]))
-            if rule.kind == "text" and "float" in signs[name]:  # A spreadsheet made 10.20 a number.
-                rule = dataclasses.replace(rule, kind="any")
-            orders = signs[name] & {"day first", "month first"}
-            if rule.kind == "date" and "date" in signs[name] and len(orders) != 1:
+    def _keep_settled(self, gold_table: AnsweredTable) -> None:
+        """Sees to it that neither side of the comparison holds the other's answers."""
+        inputs = self._tables[0].inputs(self._answers[0])
+        advice = f"If the gold is in a column of its own, name that with {setting('gold')}."
+        gold_table.keep_settled([*inputs, *self._golds], advice)
+        for table, own in zip(self._tables, self._answers, strict=True):
+            if table.given.has_marks([*table.inputs(own), *own]):
                 raise ConfigError(
-                    f"The dates in {name!r} of {source.name} could have the day or the month "
-                    "first. Write them as 2024-02-01."
+                    f"{table.name} has marked rows, so some of its answers may be a person's. "
+                    "Score the output as the job wrote it: the same command with another --output "
+                    "and its --checkpoint_dir writes that again, and asks nothing."
                 )
-            is_day_first = orders == {"day first"}
-            rules.append(dataclasses.replace(rule, is_loose=is_loose, is_day_first=is_day_first))
+
+    def _warn_of_unmarked_gold(self, gold_table: AnsweredTable) -> None:
+        if gold_table.given.mark_column([*self._tables[0].inputs(self._answers[0]), *self._golds]):
+            self._warnings.append(
+                f"As its gold was named, every row of {gold_table.name} counts, also those with no "
+                "mark. For the marked rows alone, name the model's column as the answer instead."
+            )
+
+    def _find_rules(self) -> list[dict[str, Equality]]:
+        """Returns the rules for the columns of each table, and last for those of the truth."""
+        tables, source = self._tables, self._source
+        names = [*self._answers, self._reference]
+        surveys = [
+            table.survey([*own, *self._reference * (table is source)])
+            for table, own in zip(tables, self._answers, strict=True)
+        ]
+        surveys.append(surveys[0] if source is tables[0] else source.survey(self._reference))
+        rules: list[dict[str, Equality]] = [{} for _ in names]
+        for field in range(len(self._reference)):
+            *models, truth = columns = [
+                one[own[field]] for one, own in zip(surveys, names, strict=True)
+            ]
+            known = [t.type_for(own[field]) for t, own in zip(tables, self._answers, strict=True)]
+            type_ = common_type(known, models, truth)
+            for number, (own, column) in enumerate(zip(names, columns, strict=True)):
+                is_gold = number == len(tables) and bool(self._golds)
+                own_type = type_ if is_gold else type_._replace(labels=())
+                rules[number][own[field]] = Equality(own_type, column, is_gold, self._is_loose)
         return rules
 
     def _load(self, gold_table: AnsweredTable | None, beside_answers: list[str]) -> None:
@@ -161,15 +195,16 @@ class _Comparison:
         sample = first.sample_column(shared)
         matched = self._columns_to_match(gold_table) if gold_table else {}
         keys = [*shared, *filter(None, [sample])] if tables[1:] or sample else []
-        for table, own in zip(tables, self._answers, strict=True):
+        for table, own, rules in zip(tables, self._answers, self._rules, strict=False):
             numbers = [table.beside(one, "confidence") for one in own]
             numbers += [table.beside(own[0], "confidence", whole_row=True), sample]
             numbers += [table.beside(own[0], kind) for kind in _TOKENS]
-            rules = dict(zip(own, self._rules, strict=True))
-            if table is self._source:
-                rules |= dict(zip(self._reference, self._rules, strict=True))
-            own_keys = [*keys, *(matched if table is first else ())]
-            table.load(rules, own_keys, [one for one in numbers if one and one not in own])
+            table.load(
+                rules | self._rules[-1] if table is self._source else rules,
+                [*keys, *(matched if table is first else ())],
+                [one for one in numbers if one and one not in own],
+                table.beside(own[0], "answered_by"),
+            )
         self._repeats = first.repeats(sample, shared) if sample else 1
         places = pair(tables, [one for one in keys if one != sample or self._repeats == 1])
         truth_places = places[0]
@@ -177,15 +212,30 @@ class _Comparison:
             truth_places = self._match(gold_table, matched)[places[0]]
         truth = [self._source.values[name].at(truth_places) for name in self._reference]
         has_gold = np.any([column != EMPTY for column in truth], axis=0)
+        has_gold |= (truth_places >= 0) & self._source.is_marked  # There a blank means no value.
         if not has_gold.any():
             raise ConfigError(f"{', '.join(self._reference)} of {self._source.name} is empty.")
         if beside_answers and first.record.input_columns:
             has_gold = self._with_unlabelled_failures(has_gold, places[0])
+        has_gold = self._without_corrected(has_gold, places)
         self._paired, self._places = len(places[0]), [some[has_gold] for some in places]
         self._truth = [
             Column(name, self._source.values[name], truth_places[has_gold])
             for name in self._reference
         ]
+
+    def _without_corrected(self, has_gold: np.ndarray, places: list[np.ndarray]) -> np.ndarray:
+        corrected = [
+            table.is_corrected[own] for table, own in zip(self._tables, places, strict=True)
+        ]
+        is_corrected = has_gold & np.any(corrected, axis=0)
+        self._corrected = int(is_corrected.sum())
+        if self._corrected == has_gold.sum():
+            raise ConfigError(
+                "Every row with gold has only a person's correction, so there is no answer of the "
+                f"model's to score. Score an output that was made without {setting('corrections')}."
+            )
+        return has_gold & ~is_corrected
 
     def _columns_to_match(self, gold_table: AnsweredTable) -> dict[str, str]:
         others = [name for name in gold_table.columns if name not in self._golds]
@@ -198,8 +248,8 @@ class _Comparison:
 
     def _match(self, gold_table: AnsweredTable, matched: dict[str, str]) -> np.ndarray:
         first, theirs = self._tables[0], [*matched.values()]
-        gold_table.load(dict(zip(self._golds, self._rules, strict=True)), theirs, [])
-        if all(
+        gold_table.load(self._rules[-1], theirs, [])
+        if not gold_table.is_marked and all(
             (one.at(np.arange(gold_table.size)) == EMPTY).all()
             for one in gold_table.values.values()
         ):
@@ -242,7 +292,9 @@ class _Comparison:
             if small != large and score.confidence_column:
                 both = [verdicts[small][-1], verdicts[large][-1]]
                 score.cascade = cascade_of([score, scores[large]], both, target, self._repeats)
-        left_out = self._paired - scores[0].rows, max(score.unpaired for score in scores)
+        self._check_gold_is_a_persons(scores[0])
+        without_gold = self._paired - scores[0].rows - self._corrected
+        left_out = without_gold, max(score.unpaired for score in scores)
         return Evaluation(
             scores,
             self._golds,
@@ -251,7 +303,21 @@ class _Comparison:
             *left_out,
             self._warnings,
             self._unmatched,
+            self._corrected,
         )
+
+    def _check_gold_is_a_persons(self, score: Score) -> None:
+        first, source = self._tables[0], self._source
+        added = [name for name in source.columns if name not in (*first.columns, CONFIRMED)]
+        if (
+            source.is_marked
+            and score.accuracy == 1
+            and (added := [*filterfalse(is_output_column, added)])
+        ):
+            self._warnings.append(
+                f"Every marked row of {source.name} has the model's own answer. If its gold is in "
+                f"{' or '.join(map(repr, added))}, name that column as the gold."
+            )
 
     def _given(self, number: int) -> list[Column]:
         table, places = self._tables[number], self._places[number]
@@ -261,8 +327,10 @@ class _Comparison:
         """One for each field, and last that of whole rows. With one field, those are the same."""
         table, places, given = self._tables[number], self._places[number], self._given(number)
         failed = np.all([column.hashes == EMPTY for column in given], axis=0)
-        if given[1:] and (tokens := table.beside(given[0].name, _TOKENS[1])):
-            failed &= np.isnan(table.numbers[tokens][places])  # A record may be all nulls.
+        if tokens := table.beside(given[0].name, _TOKENS[1]):
+            # A record may be all nulls, and no value may be the right answer.
+            may_be_empty = bool(given[1:]) | self._truth[0].is_empty
+            failed &= np.isnan(table.numbers[tokens][places]) | ~may_be_empty
         failed |= self._unjudged
 
         def verdicts(right: np.ndarray, column: str | None) -> Verdicts:
@@ -283,16 +351,16 @@ class _Comparison:
     ) -> Score:
         table, given, places = self._tables[number], self._given(number), self._places[number]
         names = [*(own.name for own in given if given[1:]), table.name]
+        most = self._tables[0].record.input_rows
         scores = [
-            score_of(name, own, first, target, self._repeats)
+            score_of(name, own, first, target, self._repeats, most)
             for name, own, first in zip(names, verdicts, firsts, strict=True)
         ]
         whole, failed = scores[-1], verdicts[-1].failed
-        for score, truth, own, rule in zip(scores, self._truth, given, self._rules, strict=False):
-            add_field_figures(
-                score, truth, own, failed, is_list=rule.is_list, is_alone=not given[1:]
-            )
-            self._check_spelling(table, truth, own, rule)
+        for score, truth, own in zip(scores, self._truth, given, strict=False):
+            is_list = truth.values.rule.type.is_list
+            add_field_figures(score, truth, own, failed, is_list=is_list, is_alone=not given[1:])
+            self._check_spelling(table, score, truth, own)
         if given[1:]:
             whole.fields = {score.name: score for score in scores[:-1]}
             whole.invented = sum(score.invented for score in scores[:-1])
@@ -302,54 +370,72 @@ class _Comparison:
             counts = table.numbers.get(table.beside(given[0].name, kind) or "")
             if counts is not None and np.isfinite(counts[places]).any():
                 whole.tokens[kind] = float(np.nanmean(counts[places]))
-        whole.wrong_rows = self._wrong_rows(number, verdicts)
+        self._add_wrong_rows(whole, number, verdicts)
         return whole
 
     def _check_spelling(
-        self, table: AnsweredTable, truth: Column, given: Column, rule: Equality
+        self, table: AnsweredTable, score: Score, truth: Column, given: Column
     ) -> None:
+        """Where the job's labels are not known, names the gold that may not be among them."""
         wanted, said = truth.hashes[~truth.is_empty], given.hashes[~given.is_empty]
-        if len(wanted) and len(said) and not rule.is_list and not np.isin(said, wanted).any():
+        type_ = truth.values.rule.type
+        if type_.labels or not (len(wanted) and len(said)):
+            return
+        are_labels = type_.is_list or len(np.unique(said)) <= len(said) / 2
+        unsaid = [one["label"] for one in score.labels if one["precision"] is None]
+        if not (type_.is_list or np.isin(said, wanted).any()):
             self._warnings.append(
                 f"The gold and {given.name!r} of {table.name} share no value: one has "
                 f"{truth.values.spellings.get(wanted[0])!r}, and the other "
                 f"{given.values.spellings.get(said[0])!r}. Are they spelled alike?"
             )
+        elif self._golds and are_labels and unsaid and table.type_for(given.name) is None:
+            named = ", ".join(map(brief, unsaid[:_MOST_LABELS_NAMED]))
+            self._warnings.append(
+                f"{table.name} never has this gold: {named}. If it is not among the job's labels, "
+                "correct it, since it counts as wrong."
+            )
 
-    def _wrong_rows(self, number: int, verdicts: list[Verdicts]) -> list[Json]:
-        """The surest first. Each names its wrong fields."""
+    def _add_wrong_rows(self, score: Score, number: int, verdicts: list[Verdicts]) -> None:
+        """Adds the surest wrong rows, and how many wrong values a loose match would take."""
         table, own, whole = self._tables[number], self._answers[number], verdicts[-1]
         wrong = np.flatnonzero(~whole.right)
-        wrong = wrong[np.argsort(-whole.confidence[wrong], kind="stable")[:_WRONG_ROWS]]
+        wrong = wrong[np.argsort(-whole.confidence[wrong], kind="stable")[:_ROWS_TRIED_LOOSELY]]
         rows = table.rows_at(self._places[number][wrong])
         truths = (
             rows if table is self._source else self._source.rows_at(self._truth[0].places[wrong])
         )
-        return [
-            {
-                "input": _texts(row, self._shown[number]),
-                "gold": _texts(truth, self._reference),
-                "answer": _texts(row, own),
-                "wrong": [
-                    name for name, one in zip(own, verdicts, strict=False) if not one.right[at]
-                ],
-                "confidence": sure if math.isfinite(sure := float(whole.confidence[at])) else None,
-            }
-            for row, truth, at in zip(rows, truths, wrong.tolist(), strict=True)
-        ]
+        are_loosely_equal = []
+        for row, truth, at in zip(rows, truths, wrong.tolist(), strict=True):
+            fields = [field for field in range(len(own)) if not verdicts[field].right[at]]
+            are_loosely_equal += [
+                _loose_text(row, own[field], self._rules[number])
+                == _loose_text(truth, self._reference[field], self._rules[-1])
+                != ""
+                for field in fields
+            ]
+            if len(score.wrong_rows) < _WRONG_ROWS:
+                sure = float(whole.confidence[at])
+                score.wrong_rows.append(
+                    {
+                        "input": _texts(row, self._shown[number]),
+                        "gold": _texts(truth, self._reference),
+                        "answer": _texts(row, own),
+                        "wrong": [own[field] for field in fields],
+                        "confidence": sure if math.isfinite(sure) else None,
+                    }
+                )
+        if sum(are_loosely_equal) >= max(2, len(are_loosely_equal) / 10):
+            self._warnings.append(
+                f"In {table.name}, {sum(are_loosely_equal):,} of {len(are_loosely_equal):,} wrong "
+                "values differ only in punctuation or spacing. To count those as right, use "
+                '--match loose, or match="loose" in Python.'
+            )
 
 
-def _gold_columns(table: AnsweredTable, gold_table: AnsweredTable) -> list[str]:
-    """Those that are named as the model's are, or else the only one that the input lacks."""
-    named = shared_columns([*table.fields(), *table.fields().values()], gold_table.columns)
-    inputs = shared_columns(
-        table.record.input_columns or table.columns, gold_table.columns
-    ).values()
-    golds = [name for name in dict.fromkeys(named.values()) if name not in inputs]
-    others = [name for name in gold_table.columns if name not in inputs]
-    if not golds and len(others) != 1:
-        raise ConfigError(f"Say with {setting('gold')} which column of {gold_table.name} is gold.")
-    return golds or others
+def _loose_text(row: Row, name: str, rules: dict[str, Equality]) -> str:
+    rule = rules[name]._replace(is_loose=True)
+    return rule.text(rule.value(dict.get(row, name)))
 
 
 def _texts(row: Json, names: Sequence[str]) -> dict[str, str]:

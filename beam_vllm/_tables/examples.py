@@ -1,11 +1,11 @@
 """Rows with right answers, and which of them each row's prompt shows."""
 
-import collections
+import contextlib
 import functools
 import hashlib
-import os
+import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,23 +23,22 @@ from beam_vllm._core import (
     setting,
 )
 from beam_vllm._tables import ngrams
-from beam_vllm._tables.columns import field_paths
+from beam_vllm._tables.answer_form import AnswerForm, AnswerReader, Path
 from beam_vllm._tables.given_tables import (
-    AnswerReader,
+    GivenTable,
     comparable,
-    place_of,
-    read_table,
     refuse_rows,
     shared_columns,
+    tables_in,
 )
 from beam_vllm._tables.ngram_index import NgramIndex
 from beam_vllm._tables.requests import RequestBuilder
 from beam_vllm._tables.settings import TableSettings
+from beam_vllm.io import ReadSettings
 
 _REMEMBERED_ROWS = 8192
 _GOLD_AFFIX = re.compile(r"(?i)^(gold|right|true|correct)[ _]|[ _](gold|right|true|correct)$")
-
-Path = tuple[str, ...]
+_NO_ANSWER = object()
 
 
 class Example(NamedTuple):
@@ -49,46 +48,79 @@ class Example(NamedTuple):
 
 
 class Examples:
-    """Reads and checks the table.
+    """Reads and checks the tables of examples.
 
     Args:
-        schema: That of the answers, if they have one.
-        reader_for: Takes the column of each field, and gives the reader of the answers.
+        input_columns: Those of the job's input, if they are known.
+        flags: Those by which the input is read.
     """
 
     def __init__(
         self,
         settings: TableSettings,
         builder: RequestBuilder,
-        schema: Json | None,
-        reader_for: Callable[[Mapping[Path, str]], AnswerReader],
+        form: AnswerForm,
+        input_columns: Sequence[str],
+        flags: ReadSettings | None,
     ) -> None:
-        self.count, self._builder = settings.examples_per_row, builder
-        rows = _rereadable(settings.examples, builder.fields)
-        shapes = collections.Counter(map(tuple, rows()))  # How many rows have each set of columns.
-        columns = list(dict.fromkeys(name for names in shapes for name in names))
-        if not (total := shapes.total()):
-            raise ConfigError(f"{setting('examples')} has no rows.")
-        reader = reader_for(_answer_columns(settings.example_answer, columns, field_paths(schema)))
+        self.count, self._builder, self._form = settings.examples_per_row, builder, form
         self.items: list[Example] = []
-        problems = []
-        for row in filter(reader.has_answer, rows()):
-            question = builder.example_cells(row, reader.columns.values())
+        self._identities = np.empty(0, np.int64)
+        named = _names_in(settings.example_answer)
+        for source in tables_in(settings.examples, setting("examples")):
+            table = GivenTable(*source, builder.fields, named or [*form.names().values()], flags)
+            items = self._read(table, named, input_columns)
+            identities = np.fromiter((_identity(one.text) for one in items), np.int64)
+            # Where two tables have the same text, the later one wins.
+            stay = np.isin(self._identities, identities, invert=True)
+            self.items = [*itertools.compress(self.items, stay), *items]
+            self._identities = np.concatenate([self._identities[stay], identities])
+
+    def _read(
+        self, table: GivenTable, named: Sequence[str], input_columns: Sequence[str]
+    ) -> list[Example]:
+        if not table.shapes:
+            raise ConfigError(f"{table.name} has no rows.")
+        form, builder, rows, mark = self._form, self._builder, table.rows(), None
+        if named:
+            columns = _named_columns(named, table, form.paths)
+        else:
+            columns, others = _usual_columns(table, form, builder.fields, input_columns)
+            advice = f"Or name the column of right answers with {setting('example_answer')}."
+            rows, mark = filter(table.settled(others, advice), rows), table.mark_column(others)
+        reader = AnswerReader(form, table, columns, is_exact=mark is not None)
+        items, problems, skipped = [], [], 0
+        for row in rows:
             try:
+                answer = reader.read(row) if mark or reader.has_answer(row) else _NO_ANSWER
+                if answer is _NO_ANSWER or (answer := self._checked(answer, mark)) is _NO_ANSWER:
+                    skipped += 1
+                    continue
+                question = builder.example_cells(row, [*columns.values(), mark or ""])
                 text, prompt = builder.likeness_text(question), builder.example_prompt(question)
-                self.items.append(Example(text, prompt, reader.checked(row)))
+                items.append(Example(text, prompt, answer))
             except (ValueError, RowFault) as error:
                 message = getattr(error, "message", str(error))
                 message = message.removeprefix(f"{row.file}, line {row.line}: ")
-                problems.append(f"{place_of(row)}: {message}")
-        refuse_rows("examples", problems)
-        self._written = reader.written
-        if not self.items:
-            named = ", ".join(reader.columns.values())
-            raise ConfigError(f"No row of {setting('examples')} has an answer in {named}.")
-        if skipped := total - len(self.items):
+                problems.append(f"{table.place_of(row)}: {message}")
+        refuse_rows(table.name, problems)
+        if not items:
+            raise ConfigError(
+                f"No row of {table.name} has an answer in {', '.join(columns.values())}."
+            )
+        if skipped:
+            total = skipped + len(items)
             LOG.warning(f"Skipped {skipped:,} of {total:,} examples, which have no answer.")
-        self._identities = np.fromiter((_identity(one.text) for one in self.items), np.int64)
+        return items
+
+    def _checked(self, answer: Any, mark: str | None) -> Any:
+        """A marked row may have no value where the model must give one. That cannot be shown."""
+        if not (mark and self._form.has_gaps(answer)):
+            return self._form.checked(answer)
+        self._form.checked_part(answer)
+        with contextlib.suppress(ValueError):
+            return _NO_ANSWER if answer is None else self._form.checked(answer)
+        return _NO_ANSWER
 
     def __getstate__(self) -> Json:
         """A worker builds the index anew, which is quicker than sending it."""
@@ -101,7 +133,7 @@ class Examples:
     @functools.cached_property
     def _by_place(self) -> Callable[[int], str]:
         """Gives an example's reply, which is worked out when it is first shown."""
-        return functools.cache(lambda place: self._written(self.items[place].answer))
+        return functools.cache(lambda place: self._form.written(self.items[place].answer))
 
     def chosen(self, row: Row) -> tuple[int, ...]:
         """Their places in the table. The most alike comes last, and so stands next to the row."""
@@ -144,41 +176,55 @@ class Examples:
         return NgramIndex([example.text for example in self.items])
 
 
-def _rereadable(table: Any, fields: Sequence[str]) -> Callable[[], Iterable[Row]]:
-    """Gives the table's rows at each call. A file is read again, as its rows take much memory."""
-    read = functools.partial(read_table, table, "examples", fields)
-    return read if isinstance(table, str | os.PathLike) else list(read()).copy
-
-
 def _identity(text: str) -> int:
     """A hash that a row shares with its copy in a table that has been through a spreadsheet."""
     cells = text.split(RequestBuilder.BETWEEN_CELLS)
-    plain = repr([ngrams.plain_text(comparable(cell)) for cell in cells])
+    # A spreadsheet makes a number of 007.
+    cells = [re.sub(r"^0+(?=\d+$)", "", comparable(cell)) for cell in cells]
+    plain = repr([ngrams.plain_text(cell) for cell in cells])
     return int.from_bytes(hashlib.blake2b(plain.encode(), digest_size=8).digest(), signed=True)
 
 
-def _answer_columns(given: Any, columns: list[str], fields: Sequence[Path]) -> dict[Path, str]:
-    """The column of each field, or of the whole answer, whose path is empty."""
-    paths = {".".join(path): path for path in fields if path}
-    listing = f"Its columns are {brief(columns)}."
-    if given is None:
-        found = shared_columns(paths or ["answer"], columns)
-        # In an output of ours, those columns hold the model's answers, which may be wrong.
-        if not found or any(name.endswith("prompt_tokens") for name in columns):
-            raise ConfigError(
-                f"Say with {setting('example_answer')} which column of {setting('examples')} "
-                f"holds the right answers. {listing}"
-            )
-        return {paths.get(name, ()): column for name, column in found.items()}
+def _names_in(given: Any) -> Sequence[str]:
     names = [given] if isinstance(given, str) else given
-    if not (isinstance(names, Sequence) and names and all(isinstance(one, str) for one in names)):
+    is_list = isinstance(names, Sequence) and names and all(isinstance(one, str) for one in names)
+    if given is not None and not is_list:
         raise must_be("example_answer", "a column's name, or a list of them", given)
+    return names or ()
+
+
+def _usual_columns(
+    table: GivenTable, form: AnswerForm, fields: Sequence[str], input_columns: Sequence[str]
+) -> tuple[dict[Path, str], list[str]]:
+    """Returns the columns that are named as in the output, and all that cannot be marks or ours."""
+    candidates = [name for name in table.columns if not columns_like(name, fields)]
+    is_copy = table.mark_column([*fields, *form.names().values()]) is not None
+    found = form.columns_in(candidates, is_copy=is_copy) or form.columns_in(
+        candidates, is_copy=is_copy, is_prefixed=False
+    )
+    if not found:
+        raise ConfigError(
+            f"Say with {setting('example_answer')} which column of {table.name} holds the right "
+            f"answers. Its columns are {brief(table.columns)}."
+        )
+    # The table may itself be the input, so only what stands before the answer is taken for that.
+    before = table.columns[: min(map(table.columns.index, found.values()))]
+    return found, [*fields, *found.values(), *shared_columns(input_columns, before).values()]
+
+
+def _named_columns(
+    names: Sequence[str], table: GivenTable, fields: Sequence[Path]
+) -> dict[Path, str]:
+    """Returns the column of each field, or of the whole answer, whose path is empty."""
+    paths, columns = {".".join(path): path for path in fields if path}, table.columns
     if len(names) == 1 and not columns_like(names[0], columns):
         names = [name.strip() for name in names[0].split(",")]
     for name in names:
         if len(columns_like(name, columns)) != 1:
-            advice = did_you_mean(name, columns)
-            raise ConfigError(f"{setting('examples')} has no column {name!r}.{advice} {listing}")
+            raise ConfigError(
+                f"{table.name} has no column {name!r}.{did_you_mean(name, columns)} Its columns "
+                f"are {brief(columns)}."
+            )
     own = [columns_like(name, columns)[0] for name in names]
     named = [
         columns_like(name, paths) or columns_like(_GOLD_AFFIX.sub("", name), paths) for name in own

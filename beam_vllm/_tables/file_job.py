@@ -1,8 +1,7 @@
 """The table job from files to a file: its rows, and what becomes of an earlier output."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,20 +17,26 @@ from beam_vllm._core import (
     exists,
     remove_file,
 )
-from beam_vllm._job import FirstPaths, describe_difference, differing
-from beam_vllm._tables.chain import Link
+from beam_vllm._job import FirstPaths, differing
 from beam_vllm._tables.columns import CORRECTIONS
-from beam_vllm._tables.corrections import Corrections
+from beam_vllm._tables.corrections import Corrections, Items, Settled, read_corrections
 from beam_vllm._tables.job import TableJob, with_samples
 from beam_vllm._tables.job_record import JobRecord
-from beam_vllm._tables.kept import KeptAnswers, Records, RowKeys, Run, header_line, record_line
-from beam_vllm._tables.migration import OldOutput
+from beam_vllm._tables.kept import (
+    KeptAnswers,
+    Records,
+    RowKeys,
+    Run,
+    Tally,
+    header_line,
+    record_line,
+)
+from beam_vllm._tables.migration import OldCorrections, OldOutput, is_old_corrections
+from beam_vllm._tables.rerun import Earlier, Present, decide
 from beam_vllm._tables.scan import Scan
 from beam_vllm._tables.spelled_folders import SpelledFolders
 from beam_vllm._tables.workspace import Workspace
 from beam_vllm.io import Input, Stats, Writer, check_xlsx_size, column_types_of
-
-Items = Callable[[], Iterable[Row | Failure]]
 
 _SKETCH_SIZE, _INPUTS_RECORDED = 256, 1000
 # A job's record has these settings, and a checkpoint's part does not.
@@ -55,6 +60,7 @@ class Source:
     scan: Scan
     folders: SpelledFolders
     sample: list[Row | Failure] | None = None
+    drawn_from: int = 0  # How many rows the sample was drawn from.
 
     @property
     def is_part(self) -> bool:
@@ -79,7 +85,7 @@ class WriteOptions:
     fresh: bool = False
     all_rows: bool = False
     guard_formulas: bool = True
-    corrections: str | None = None
+    corrections: Sequence[str] = ()  # The paths of tables.
     is_local: bool = True  # Otherwise a cluster runs the job, and has the model's files.
 
 
@@ -106,31 +112,45 @@ class FileJob:
         workspace.check_ours()
 
         earlier = self._earlier_records()
-        self._earlier_runs = list(earlier.runs.values()) if earlier else []
-        corrections_run = None
-        if options.corrections:
-            table = workspace.relative(options.corrections)
-            corrections_run = self._run._replace(settings={}, model=CORRECTIONS, corrections=table)
-        corrections, links, counts = self._first_links(earlier, corrections_run)
-        is_repaired = bool(counts.keys() - {self._run.id})
+        self._earlier_runs = {
+            name: run
+            for name, run in (earlier.runs if earlier else {}).items()
+            if not is_old_corrections(run)
+        }
+        kept, counts = self._kept_answers(earlier)
+        old = earlier and OldCorrections(earlier, job.columns, *self._how_rows_are_found)
+        corrections = self._corrections(old.settled if old else ())
+        self._new_corrections = corrections.new if corrections is not None else []
+        if earlier and corrections and not (kept or options.fresh):
+            # A corrected row is not asked, but `evaluate` needs the model's own answer for it.
+            own = [name for name in self._earlier_runs if self._is_this_job(name)]
+            only = corrections.whole
+            kept = KeptAnswers(earlier, own, job.columns, *self._how_rows_are_found, only=only)
+        else:
+            own = [*counts]
+        is_mixed = not all(map(self._is_this_job, counts))
         self.chain = job.chain(
-            links,
+            [kept] if kept else [],
             corrections,
-            note=self._note() if counts else "",
-            is_mixed=is_repaired,
+            note=self._note(counts),
+            is_mixed=is_mixed,
             has_answers=bool(counts) and not options.retry_failed,
         )
         readable = job.rows_for(scan.total - scan.unreadable) if scan.is_whole else 0
-        self.to_ask = max(0, readable - max(sum(counts.values()), len(corrections or ())))
+        settled = max(sum(counts.values()), len(corrections.whole) if corrections else 0)
+        self.to_ask = max(0, readable - settled)
 
         self._replaced_parts = self._parts_that_fresh_replaces()
+        is_saved = (
+            bool(counts) and not workspace.old.is_repaired and workspace.has_old_answers_saved()
+        )
         records_file = _RecordsFile(
             workspace,
-            self._job_record(is_repaired or corrections is not None),
-            [self._run, *filter(None, [corrections_run])],
-            earlier,
+            self._job_record(is_repaired=is_mixed or (bool(counts) and not is_saved)),
+            self._run,
+            {name: self._earlier_runs[name] for name in own} | (old.runs if old else {}),
+            old.other_lines if old else [],
             least_answers=0 if options.retry_failed else self._least_answers(),
-            may_change=options.fresh or options.retry_failed or self._is_another_job(),
             replaced_parts=self._replaced_parts,
             first_paths=scan.first_paths,
         )
@@ -142,10 +162,12 @@ class FileJob:
             options.all_rows and destination.format not in ("text", "batch"),
             self._rows if scan.is_whole else None,
             records_file,
+            job.form.labels_by_key(),
         )
 
     def run(self, in_pipeline: Callable[["FileJob"], Json] | None = None) -> Json:
         """Gives the summary. `in_pipeline` takes the place of the loop on this thread."""
+        self._workspace.add_corrections(self._new_corrections)
         if self._options.fresh:
             self._workspace.begin_fresh(self._job.step.saved_since)
         if in_pipeline:
@@ -157,15 +179,17 @@ class FileJob:
         for path in self._replaced_parts:
             remove_file(path)
         self._workspace.finish()
+        if CORRECTIONS in summary["sources"]:
+            summary["corrections_file"] = self._workspace.corrections_path
         return summary
 
     def _check_options(self) -> None:
-        destination, corrections = self._workspace.destination, self._options.corrections
+        destination = self._workspace.destination
         if destination.format == "xlsx":
             check_xlsx_size(self._rows)
-        if corrections and self._workspace.would_replace(corrections):
+        for path in filter(self._workspace.would_replace, self._options.corrections):
             raise ConfigError(
-                f"--corrections {corrections} is the output, which this run would replace. Save "
+                f"--corrections {path} is the output, which this run would replace. Save "
                 "your corrections under another name."
             )
         if self._options.retry_failed and not self._workspace.old.files:
@@ -193,78 +217,74 @@ class FileJob:
         output = OldOutput(workspace.destination, outputs, old, run, columns, self.items, schema)
         return Records(workspace.records_path, output)
 
-    def _is_another_job(self) -> bool:
-        """A repaired output is the work of several runs, and any of them may be run again."""
-        old = self._workspace.old
-        runs = [run.settings for run in self._earlier_runs if old.is_repaired and run.settings]
-        return all(differing(one, self._run.settings) for one in [old.settings, *runs])
+    @property
+    def _how_rows_are_found(self) -> tuple[Items, Sequence[str], FirstPaths]:
+        return self.items, self._workspace.old.input_columns, self._source.scan.first_paths
 
-    def _first_links(
-        self, earlier: Records | None, corrections_run: Run | None
-    ) -> tuple[Corrections | None, list[Link], dict[str, int]]:
-        """The links before the model, and how many answers are kept from each earlier run."""
-        job, workspace, options = self._job, self._workspace, self._options
-        keeps = options.retry_failed or (
-            workspace.old.is_repaired and not (options.fresh or self._is_another_job())
-        )
-        if not (keeps and earlier):
-            self._check_checkpoint_can_replace()
-        corrections, kept, links, counts = None, None, list[Link](), dict[str, int]()
-        if earlier:
-            # A table of corrections that is given again says for itself which rows it settles.
-            table = corrections_run and corrections_run.corrections
-            left_out = [name for name, run in earlier.runs.items() if run.corrections == table]
+    def _is_this_job(self, run_id: str) -> bool:
+        run = self._earlier_runs[run_id]
+        return not (run.is_several or differing(run.settings, self._run.settings))
+
+    def _kept_answers(self, earlier: Records | None) -> tuple[KeptAnswers | None, dict[str, int]]:
+        """Returns the link that keeps earlier answers, if any, and how many of each run's it keeps.
+
+        Raises if the run is refused.
+        """
+        workspace, old, options = self._workspace, self._workspace.old, self._options
+        kept, tally = None, Tally(0, 0, {}, [])
+        if earlier and (options.retry_failed or old.is_repaired):
             kept = KeptAnswers(
                 earlier,
-                job.columns,
-                self.items,
-                left_out,
-                self._source.scan.first_paths,
+                self._earlier_runs,
+                self._job.columns,
+                *self._how_rows_are_found,
                 asks_unsure=options.retry_failed,
             )
-        if options.corrections:
-            columns, is_whole = self._source.scan.column_names, not self._source.is_part
-            known: Json = {"earlier": kept.models_answers} if kept else {}
-            corrections = Corrections(
-                options.corrections, job, columns, self.items(), is_whole=is_whole, **known
-            )
-        if keeps and kept and earlier:
-            answers, gone, by_run = kept.tally()
-            if gone > answers / 2:
-                workspace.refuse(f"has {gone:,} answered rows that the input now lacks")
-            self._check_rows()
-            links.append(kept)
-            for name, count in by_run.items():
-                run = earlier.runs[name]
-                if not (run.is_several or differing(run.settings, self._run.settings)):
-                    name = self._run.id
-                counts[name] = counts.get(name, 0) + count
-        return corrections, links, counts
-
-    def _check_checkpoint_can_replace(self) -> None:
-        """Raises unless this run would give again all that the old output holds."""
-        workspace, old = self._workspace, self._workspace.old
-        if workspace.overwrite or not workspace.old_outputs():
-            return
-        if self._is_another_job():
-            names = describe_difference(differing(old.settings, self._run.settings))[:-1]
-            advice = "--retry_failed keeps its answers and asks only for the rest. "
-            if self._options.retry_failed:
-                advice = "Run its own command once more, and then repair it. "
-            workspace.refuse(f"holds the answers of another job: {names}", advice=advice)
-        if old.is_repaired:
-            workspace.refuse("has repaired or corrected answers, which this run would not give")
-        self._check_rows()
+            tally = kept.tally()
+        runs = [self._earlier_runs[name] for name in tally.runs if old.is_repaired]
+        has_output = bool(workspace.old_outputs())
         is_other_input = not (self._checksums or {*old.inputs} <= {*self._inputs})
-        if self._share_gone > 0.5 or is_other_input:
-            workspace.refuse("holds the answers for another input")
-        if not (self._options.fresh or workspace.has_old_answers_saved()):
-            reason = f"is finished, and {workspace.checkpoint} no longer has its answers"
-            workspace.refuse(reason, advice="--retry_failed keeps them. ")
+        rerun = decide(
+            Earlier(
+                exists=has_output,
+                settings=old.settings,
+                rows=old.rows,
+                is_repaired=old.is_repaired,
+                is_saved=has_output and workspace.has_old_answers_saved(),
+                has_records=earlier is not None,
+                # Nothing says with what settings an earlier release repaired its output.
+                repaired_with=[{} if run.is_several else run.settings for run in runs],
+            ),
+            Present(
+                settings=self._run.settings,
+                rows=self._rows,
+                has_other_prompts=self._share_gone > 0.5 or is_other_input,
+                lacks_answered_rows=tally.gone > tally.answers / 2,
+                retry_failed=options.retry_failed,
+                fresh=options.fresh,
+                overwrite=workspace.overwrite,
+            ),
+        )
+        if rerun.action == "refuse":
+            workspace.refuse(rerun.reason, advice=rerun.advice)
+        return (kept, tally.kept) if rerun.action == "keep" else (None, {})
 
-    def _check_rows(self) -> None:
-        if 0 < self._rows < (rows := self._workspace.old.rows):
-            self._workspace.refuse(f"has {rows:,} rows, and this run has only {self._rows:,}")
+    def _corrections(self, migrated: Sequence[Settled]) -> Corrections | None:
+        stored, given = (
+            read_corrections(self._workspace.corrections_path),
+            self._options.corrections,
+        )
+        if not (stored or given or migrated):
+            return None
+        return Corrections(
+            given or None,
+            self._job,
+            self._source.scan,
+            self.items,
+            is_whole=not self._source.is_part,
+            stored=stored,
+            migrated=migrated,
+        )
 
     @property
     def _checksums(self) -> Any:
@@ -287,11 +307,13 @@ class FileJob:
     def _least_answers(self) -> int:
         if self._workspace.overwrite:
             return 0
-        return int(self._workspace.old.answers * (1 - self._share_gone))
+        old = self._workspace.old  # A correction may have been taken back, so those do not count.
+        return int((old.answers - old.corrected) * (1 - self._share_gone))
 
-    def _note(self) -> str:
+    def _note(self, kept_runs: Container[str]) -> str:
         """What tells this run's answers from those that the same model gave with other settings."""
-        first = next((run for run in self._earlier_runs if run.model == self._run.model), None)
+        runs = (run for name, run in self._earlier_runs.items() if name in kept_runs)
+        first = next((run for run in runs if run.model == self._run.model), None)
         names = differing(first.settings, self._run.settings) if first else ()
         given = self._job.settings.request_fields
         changes = [
@@ -302,7 +324,11 @@ class FileJob:
         ]
         return f" ({', '.join(changes)})" if changes else ""
 
-    def _job_record(self, is_repaired: bool) -> JobRecord:
+    def _job_record(self, *, is_repaired: bool) -> JobRecord:
+        source = self._source
+        input_rows = (
+            source.drawn_from if source.is_part else source.scan.total * source.scan.is_whole
+        )
         return JobRecord(
             version=2,
             inputs=self._inputs,
@@ -311,13 +337,18 @@ class FileJob:
             is_repaired=is_repaired,
             prompts=np.unique(self._checksums)[:_SKETCH_SIZE].tolist(),
             folders=self._source.folders.for_record,
+            input_rows=self._job.rows_for(input_rows),
+            **self._job.about_answers(),
         )
 
     def _parts_that_fresh_replaces(self) -> list[str]:
         """A run over some of the rows replaces only some of the answers, so then all stay."""
         if not self._options.fresh or self._options.retry_failed or self._source.is_part:
             return []
-        runs = [self._workspace.old.settings, *(run.settings for run in self._earlier_runs)]
+        runs = [
+            self._workspace.old.settings,
+            *(run.settings for run in self._earlier_runs.values()),
+        ]
 
         def is_this_job(settings: dict[str, str] | None) -> bool:
             return settings is None or any(
@@ -334,32 +365,30 @@ class _RecordsFile:
 
     workspace: Workspace
     job_record: JobRecord
-    runs: list[Run]  # This run, and then its corrections.
-    earlier: Records | None
+    run: Run
+    earlier_runs: dict[str, Run]  # Those that some lines still come from, by their ids.
+    carried_lines: list[bytes]
     least_answers: int  # With fewer, the old output is better than the new one.
-    may_change: bool  # Whether rows may get other answers than they had.
     replaced_parts: list[str]
     first_paths: FirstPaths
 
     def __post_init__(self) -> None:
-        self.path = self.workspace.records_path
-        self._ids = [run.id for run in self.runs]
-        self._all = (self.earlier.runs if self.earlier else {}) | {run.id: run for run in self.runs}
+        self.path, self._id = self.workspace.records_path, self.run.id
+        self._runs = self.earlier_runs | {self._id: self.run}
         self._keys = {
             name: RowKeys(run.fields, run.images, self.first_paths)
-            for name, run in self._all.items()
+            for name, run in self._runs.items()
         }
 
     def line(self, record: Record) -> bytes:
-        if record.answer is None:
+        own = record.replaced if record.answered_by == CORRECTIONS else record
+        if own is None or own.answer is None:
             return b""
-        name = record.origin or self._ids[-1 if record.answered_by == CORRECTIONS else 0]
+        name = own.origin or self._id
         return record_line(record, self._keys[name].of(record.element), name)
 
-    def first_lines(self) -> Iterator[bytes]:
-        remembers = self.may_change or len(self.runs) > 1
-        history = self.earlier.history(with_answers=remembers) if self.earlier else ()
-        return itertools.chain([header_line(self._all.values())], history)
+    def first_lines(self) -> list[bytes]:
+        return [header_line(self._runs), *self.carried_lines]
 
     def before_commit(self, checksums: dict[str, str], stats: Stats) -> None:
         workspace = self.workspace
@@ -375,6 +404,7 @@ class _RecordsFile:
             **stats.about_columns(stats.added_names()),
             rows=stats.rows,
             answers=stats.answers,
+            corrected=stats.sources[CORRECTIONS],
             parts=workspace.sample_of_parts(self.replaced_parts),
         )
         workspace.save_record(record, checksums)

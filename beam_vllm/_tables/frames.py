@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from beam_vllm._core import FIELD, ConfigError, Record, Row, as_row, must_be, to_text
+from beam_vllm._core import FIELD, ConfigError, Json, Record, Row, as_row, brief, setting, to_text
 from beam_vllm.io import Stats, widen_floats, with_errors
 
 ABOUT_THE_JOB = "beam_vllm"  # A key of a pandas DataFrame's `attrs`, for `evaluate`.
@@ -36,8 +36,8 @@ def _types_of(rows: Any) -> list[tuple[Any, Any]]:
     return [(name, getattr(feature, "dtype", None)) for name, feature in features.items()]
 
 
-def rows_of(rows: Any, name: str = "rows") -> list[Row]:
-    """`name` is the setting that gave the table."""
+def rows_of(rows: Any, name: str = "") -> list[Row]:
+    """Returns a table's rows. `name` is what a message calls it, if it is not the job's input."""
     types = [(str(name), str(type_).lower()) for name, type_ in _types_of(rows)]
     for column, count in collections.Counter(column for column, _ in types).items():
         if count > 1:
@@ -60,12 +60,15 @@ def _elements_of(rows: Any, name: str) -> Iterable[Any]:
     is_listed = hasattr(rows, "__iter__") and not isinstance(rows, str | bytes | Mapping)
     if not is_listed or hasattr(rows, "collect"):
         kinds = "a list of texts or dicts, a DataFrame, an Arrow table or one split of a dataset"
-        raise must_be(name, kinds, rows)
+        raise ConfigError(f"{name or setting('rows')} must be {kinds}, not {brief(rows)}.")
     return rows
 
 
-def with_answers(rows: Any, records: list[Record], stats: Stats, count: int) -> Any:
-    """A table of the same kind as `rows`. Each of those has `count` records, in order."""
+def with_answers(rows: Any, records: list[Record], stats: Stats, count: int, about: Json) -> Any:
+    """Returns a table of the same kind as `rows`. Each of those has `count` records, in order.
+
+    `about` is what `evaluate` needs to know of the answers.
+    """
     library, types = _library_of(rows), {**stats.layout.types, **_ERROR_TYPES}
     names = stats.added_names(str(name) for name, _ in _types_of(rows))
     columns = [with_errors(record) for record in records]
@@ -88,7 +91,7 @@ def with_answers(rows: Any, records: list[Record], stats: Stats, count: int) -> 
         else:
             result[name] = library.Series(cells, dtype=dtypes.get(type_, object)).array
     if not is_polars:
-        result.attrs = result.attrs | {ABOUT_THE_JOB: stats.about_columns(names)}
+        result.attrs = result.attrs | {ABOUT_THE_JOB: stats.about_columns(names) | about}
     return result
 
 

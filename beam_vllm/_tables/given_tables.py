@@ -1,97 +1,269 @@
-"""Small tables that a person gives beside the input, such as corrections, and their answers.
+"""Tables that a person gives beside the input, and which of their rows the person has settled.
 
-Such a table has often been through a spreadsheet, so cells are compared by what survives that.
+Corrections, examples and gold all follow one rule. If a table has a column of marks, only its
+marked rows count. A copy of an output must have such rows, since the rest hold the model's answers.
+In any other table, every row counts.
 """
 
+import collections
 import contextlib
+import dataclasses
 import datetime
 import decimal
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from beam_vllm._core import (
+    CONFIRMED,
     ConfigError,
     Failure,
     InputError,
-    Json,
     Row,
     brief,
     cell_text,
     columns_like,
-    describe,
-    did_you_mean,
     find_files,
     fold,
-    jsonable,
     plain,
     setting,
-    to_text,
+    unused_name,
+    without_advice,
 )
-from beam_vllm._tables.frames import rows_of
-from beam_vllm._tables.schema_types import schema_at, without_null
-from beam_vllm._tables.templates import as_list
-from beam_vllm._tasks import Constraint, as_the_model_writes
-from beam_vllm.io import ReadSettings, read_file
+from beam_vllm._tables.frames import is_frame, rows_of
+from beam_vllm.io import ReadSettings, dialect_of, format_of, read_file, unguarded
 
+_MARKS = ("x", "yes", "y", "true", "1", "ok", "✓", "✔", "✅", "☑", "☒")
+_NO_MARKS = ("", "no", "n", "false", "0", "-", "☐")
+_OUTPUT_COLUMN = re.compile(
+    r"(?i)(.+_)?(finish_reason|(prompt|completion)_tokens|confidence|answered_by|error_kind)(_\d+)?"
+)
+# For each setting by which an input is read, the change to a file that makes the setting needless.
+_FIXES = {
+    "encoding": "Save it as UTF-8, or as a workbook.",
+    "header_line": "Make the columns' names its first row.",
+    "sheet": "Save the sheet that you mean as a file of its own.",
+    "delimiter": "Save it as a workbook.",
+    "quoting": "Save it as a workbook.",
+    "input_format": "Save it as a table, such as .csv, .xlsx or .jsonl.",
+}
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]\d{1,3})?")
-_GROUPED_NUMBER = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d.*")
 _TIME = re.compile(r"(\d\d:\d\d:\d\d)(\.0+)?(Z|[-+]\d\d:\d\d)?")
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _FLOAT_DIGITS = decimal.Context(prec=14)  # A workbook keeps 15, and may round the last.
 _MOST_PROBLEMS_SHOWN = 10
+_CHUNK_ROWS = 10_000
+_Result = TypeVar("_Result")
 
 
-def read_table(table: Any, name: str, columns: Sequence[str] = ()) -> Iterator[Row]:
-    """The rows of a path, a DataFrame or a list of dicts. Each has a `file` and a `line`.
+@dataclasses.dataclass
+class _TableSettings(ReadSettings):
+    """Finds the header and the sheet also by any one of several columns."""
 
-    `name` is the setting that gave the table, and `columns` help to find a header or a sheet.
+    one_of: tuple[str, ...] = ()
+
+    def finds_columns_in(self, names: Iterable[str]) -> bool:
+        names = list(names)
+        if self.columns or not self.one_of:
+            return super().finds_columns_in(names)
+        return not set(map(fold, names)).isdisjoint(map(fold, self.one_of))
+
+
+class GivenTable:
+    """A path, a glob, a DataFrame or a list of dicts. Its rows are read anew for each pass.
+
+    Args:
+        name: What messages call a table that is not a file.
+        all_of: Columns that it must have, by which its header and its sheet are found.
+        one_of: Columns of which it has at least one. They serve the same end.
+        flags: Those by which the input is read. They serve a file that cannot be read without.
+
+    Attributes:
+        shapes: How many rows have each set of columns.
+        has_semicolons: Whether those separate its cells, as they do where a comma marks decimals.
     """
-    if not isinstance(table, str | os.PathLike):
-        for place, row in enumerate(rows_of(table, name), 1):
-            row.file, row.line = setting(name), place
+
+    def __init__(
+        self,
+        source: Any,
+        name: str,
+        all_of: Sequence[str] = (),
+        one_of: Sequence[str] = (),
+        flags: ReadSettings | None = None,
+    ) -> None:
+        is_path = isinstance(source, str | os.PathLike)
+        self.name = os.fspath(source) if is_path else name
+        self.files = find_files([self.name]) if is_path else []
+        self._source = list(source) if isinstance(source, Iterator) else source
+        self._settings: ReadSettings = _TableSettings(columns=(*all_of,), one_of=(*one_of,))
+        self.shapes = read_as_given(self._count_shapes, self._settings, flags)
+        self.columns = list(dict.fromkeys(name for shape in self.shapes for name in shape))
+        dialects = (dialect_of(path, self._settings) for path in self.files)
+        self.has_semicolons = any(one and one.delimiter == ";" for one in dialects)
+
+    def _count_shapes(self, settings: ReadSettings) -> collections.Counter[tuple[str, ...]]:
+        self._settings = settings
+        return collections.Counter(map(tuple, self.rows()))
+
+    def rows(self) -> Iterator[Row]:
+        """Gives the rows. Those in memory have no `file`, and their number as their `line`."""
+        for path in self.files:
+            yield from self._rows_of_file(path)
+        for number, row in enumerate(() if self.files else self._rows_in_memory(), 1):
+            row.line = number
             yield row
-        return
-    for path in find_files([os.fspath(table)]):
-        for item in read_file(path, ReadSettings(columns=tuple(columns))):
+
+    def _rows_in_memory(self) -> Iterator[Row]:
+        if not (isinstance(self._source, list) or hasattr(self._source, "columns")):
+            yield from rows_of(self._source, self.name)
+            return
+        rows = getattr(self._source, "iloc", self._source)
+        for start in range(0, len(self._source), _CHUNK_ROWS):
+            yield from rows_of(rows[start : start + _CHUNK_ROWS], self.name)
+
+    def _rows_of_file(self, path: str) -> Iterator[Row]:
+        # Once a spreadsheet has saved our CSV, its formula guards look like part of the text.
+        dialect = dialect_of(path, self._settings)
+        is_workbook = format_of(path, self._settings) == "workbook"
+        may_have_guards = is_workbook or (dialect and not dialect.is_ours)
+        for item in read_file(path, self._settings):
             if isinstance(item, Failure):
-                raise InputError(f"{setting(name)} cannot be read. {item.message}.")
+                raise InputError(f"{item.message}.")
+            for name, cell in item.items() if may_have_guards else ():
+                if isinstance(cell, str) and cell.startswith("'"):
+                    item[name] = unguarded(cell)
             yield item
 
+    def place_of(self, row: Row) -> str:
+        return f"{row.file}, line {row.line}" if row.file else f"{self.name}, row {row.line}"
 
-def place_of(row: Row) -> str:
-    return f"{row.file}, {'row' if row.file.startswith(setting('')[0]) else 'line'} {row.line}"
+    def mark_column(self, others: Iterable[str]) -> str | None:
+        """Returns the column of marks, if there is one. `others` are known to be something else."""
+        others = list(others)
+        found = [one for one in numbered(CONFIRMED, self.columns) if not columns_like(one, others)]
+        return found[-1] if found else None
+
+    def has_marks(self, others: Iterable[str]) -> bool:
+        column = self.mark_column(others)
+        return any(_mark(row, column) in _MARKS for row in (self.rows() if column else ()))
+
+    def settled(self, others: Iterable[str], advice: str = "") -> Callable[[Row], bool]:
+        """Returns what tells whether a person has settled a row.
+
+        Raises ConfigError if a mark is unclear, or if a copy of an output has none.
+
+        Args:
+            others: The columns of the input and of the answer, which say nothing about that.
+            advice: Another way out for a table that is refused.
+        """
+        others = list(others)
+        column = self.mark_column(others)
+        is_copy = any(is_output_column(n) and not columns_like(n, others) for n in self.columns)
+        if not (column or is_copy):
+            return lambda _: True
+
+        problems, count = [], 0
+        for row in self.rows() if column else ():
+            count += (mark := _mark(row, column)) in _MARKS
+            if mark not in (*_MARKS, *_NO_MARKS):
+                problems.append(
+                    f"{self.place_of(row)}: {brief(mark)} in {column!r} is not a clear mark. "
+                    "Write x, or leave the cell empty."
+                )
+        refuse_rows(self.name, problems)
+        if not count:
+            name = column or unused_name(CONFIRMED, [*others, *self.columns])
+            raise ConfigError(
+                f"No row of {self.name} is marked, so its answers may all be the model's. Put an x "
+                f"in {'its' if column else 'a new'} column {name!r} beside each row that you "
+                f"have checked or changed. {advice}".rstrip()
+            )
+        return lambda row: _mark(row, column) in _MARKS
+
+
+def _mark(row: Row, column: str | None) -> str:
+    """Returns a row's mark. A person may have added a column `Confirmed` beside ours."""
+    cells = (row[name] for name in row if column and fold(name) == fold(column))
+    marks = (cell_text(cell).strip().casefold().removesuffix("\ufe0f") for cell in cells)
+    return next(filter(None, marks), "")
+
+
+def read_as_given(
+    read: Callable[[ReadSettings], _Result], settings: ReadSettings, flags: ReadSettings | None
+) -> _Result:
+    """Calls `read` for a file that is not the input, and gives its errors advice that works.
+
+    The input's flags need not suit the file, so each is used only where the file asks for it.
+    """
+    try:
+        return read(settings)
+    except InputError as error:
+        if (name := error.setting or "") not in _FIXES:
+            raise
+        if (given := getattr(flags, name, None)) not in (None, getattr(settings, name)):
+            return read_as_given(read, dataclasses.replace(settings, **{name: given}), flags)
+        message = f"{without_advice(error.args[0])} {_FIXES[name]}"
+        if flags and name != "input_format":
+            message += f" Or set {setting(name)}, if that suits the input too."
+        raise InputError(message) from None
+
+
+def tables_in(given: Any, name: str) -> list[tuple[Any, str]]:
+    """Returns each file or other table that the setting `name` gives, and what to call it."""
+    if isinstance(given, str | os.PathLike):
+        return [(path, path) for path in find_files([os.fspath(given)])]
+    if not (isinstance(given, list | tuple) and given and all(map(_is_table, given))):
+        return [(given, name)]
+    return [table for n, one in enumerate(given, 1) for table in tables_in(one, f"{name} {n}")]
+
+
+def _is_table(value: Any) -> bool:
+    is_in_memory = isinstance(value, list) or is_frame(value) or hasattr(value, "column_names")
+    return is_in_memory or isinstance(value, str | os.PathLike)
 
 
 def refuse_rows(name: str, problems: Sequence[str]) -> None:
     """Raises one error that names all the problems, or the first of many."""
-    if problems:
+    if problems := list(dict.fromkeys(problems)):
         more = len(problems) - _MOST_PROBLEMS_SHOWN
         lines = [*problems[:_MOST_PROBLEMS_SHOWN], *([f"And {more:,} more."] if more > 0 else [])]
-        raise ConfigError(
-            "\n  - ".join([f"Correct or remove these rows of {setting(name)}:", *lines])
-        )
+        raise ConfigError("\n  - ".join([f"Correct or remove these rows of {name}:", *lines]))
+
+
+def is_output_column(name: str) -> bool:
+    """Whether a column is one that we add beside an answer, such as its token count."""
+    return bool(_OUTPUT_COLUMN.fullmatch(name))
+
+
+def numbered(name: str, columns: Iterable[str]) -> list[str]:
+    """Returns the columns `name`, `name_2` and so on, which ours become where a name is taken."""
+    suffixes = ((re.fullmatch(r"(?s)(.*)_(\d+)", one), one) for one in columns)
+    found = [
+        (1 if fold(one) == fold(name) else int(suffix[2]) if suffix else 0, one)
+        for suffix, one in suffixes
+        if fold(name) in (fold(one), suffix and fold(suffix[1]))
+    ]
+    return [one for _, one in sorted(found, key=lambda pair: (pair[0], pair[1] == name))]
 
 
 def shared_columns(ours: Iterable[str], theirs: Iterable[str]) -> dict[str, str]:
-    """Each of our columns that the other table has too, with its name there."""
+    """Returns each of our columns that the other table has too, with its name there."""
     theirs = list(theirs)
     return {name: found[0] for name in ours if len(found := columns_like(name, theirs)) == 1}
 
 
 def comparable(cell: Any) -> str:
-    """One text for a value, whichever format held it. `007` stays apart from `7`."""
+    """Returns one text for a value, whichever format held it. `007` stays apart from `7`."""
     match cell := plain(cell):
         case list():
             return json.dumps(list(map(comparable, cell))) if cell else ""
-        case dict():
+        case Mapping():
             items = {str(name): comparable(item) for name, item in cell.items()}
             filled = {name: item for name, item in items.items() if item}
             return json.dumps(filled, sort_keys=True) if filled else ""
-    text = cell_text(cell).strip().replace("\r\n", "\n")
+    text = without_guards(cell_text(cell)).strip().replace("\r\n", "\n")
     if _NUMBER.fullmatch(text):
         number = decimal.Decimal(text)
         if number == number.to_integral_value() and number.adjusted() < 40:
@@ -109,137 +281,6 @@ def comparable(cell: Any) -> str:
     return text.lower() if text in ("TRUE", "FALSE", "True", "False") else text
 
 
-def is_blank(cell: Any) -> bool:
-    return not isinstance(cell, list) and not cell_text(cell).strip()
-
-
-class AnswerReader:
-    """Reads an answer from a row's cells, as the model would have had to give it.
-
-    Args:
-        columns: The column of each of the answer's fields, by the field's path. The path of the
-            whole answer is empty.
-        schema: That of the answers as they are written, if they have one.
-        labels: The answers allowed, if there is such a list.
-        constraint: What a model's answer must fit.
-    """
-
-    def __init__(
-        self,
-        columns: Mapping[tuple[str, ...], str],
-        schema: Json | None,
-        labels: Sequence[str] | None,
-        constraint: Constraint | None,
-    ) -> None:
-        self.columns, self._labels, self._constraint = columns, labels, constraint
-        self._schema = schema
-
-    def has_answer(self, row: Row) -> bool:
-        return not all(is_blank(row.get(name)) for name in self.columns.values())
-
-    def unchecked(self, row: Row) -> Any:
-        """Each cell has its field's type, if it can be read as that."""
-        answer: Json = {}
-        for path, name in self.columns.items():
-            cell = plain(row.get(name))
-            if self._schema:
-                cell = _typed(cell, schema_at(self._schema, path), self._schema)
-            elif self._labels:
-                cell = _label(cell, self._labels)
-            elif not path:
-                cell = cell_text(cell)
-            if not path:
-                return cell
-            parent = answer
-            for step in path[:-1]:
-                parent = parent.setdefault(step, {})
-            parent[path[-1]] = jsonable(cell)
-        return answer
-
-    def checked(self, row: Row) -> Any:
-        """Raises ValueError, which says what is wrong with the answer."""
-        answer = self.unchecked(row)
-        if self._labels and not self._schema:
-            if answer not in self._labels:
-                advice = did_you_mean(answer, self._labels)
-                raise ValueError(f"{brief(answer)} is none of the labels.{advice}")
-            return answer
-        if self._schema:
-            answer = _without_blanks(answer, self._schema, self._schema)
-        if self._constraint is None:
-            return answer
-        try:
-            return jsonable(self._constraint.parse(json.dumps(answer) if self._schema else answer))
-        except Exception as error:  # A model's own validators may raise anything.
-            reason = " ".join(describe(error).split())[:300]
-            raise ValueError(f"the answer does not fit its form: {reason}") from None
-
-    def written(self, answer: Any) -> str:
-        """Returns a checked answer as the model should write it."""
-        if self._constraint and self._constraint.kind == "json":
-            return as_the_model_writes(answer, self._constraint.value)
-        return to_text(answer)
-
-
-def _label(cell: Any, labels: Sequence[Any]) -> Any:
-    """The label that a person meant, whatever its case and spacing. Otherwise the cell's text."""
-    text = cell_text(cell).strip()
-    for same in (cell_text, comparable, lambda value: fold(cell_text(value))):
-        if len(found := [label for label in labels if same(label) == same(text)]) == 1:
-            return found[0]
-    return text
-
-
-def _typed(cell: Any, schema: Json, root: Json) -> Any:
-    if is_blank(cell):
-        return None
-    kind, text = schema.get("type"), cell_text(cell).strip()
-    if "enum" in schema:
-        return _label(cell, schema["enum"])
-    if kind == "string":
-        return comparable(cell) if schema.get("format") == "date" else text
-    if kind == "boolean":
-        return _BOOLEANS.get(text.lower(), text)
-    if kind == "array":
-        items, item_schema = as_list(cell), without_null(schema.get("items"), root)
-        labels = item_schema.get("enum", ())
-        if labels and fold(text) == "none" and _label(text, labels) not in labels:
-            return []  # An empty cell would mean that the row has not been labelled.
-        if items is None:  # A person separates short items with commas or semicolons.
-            is_whole = _label(text, labels) in labels
-            items = (
-                [text] if is_whole else [one for one in re.split(r"[,;\n]", text) if one.strip()]
-            )
-        return [_typed(item, item_schema, root) for item in items]
-    if not isinstance(cell, str) and kind != "integer":  # A table may hold 2 as 2.0.
-        return jsonable(cell)
-    try:
-        return json.loads(text.replace(",", "") if _GROUPED_NUMBER.fullmatch(text) else text)
-    except ValueError:
-        return text
-
-
-def _without_blanks(value: Any, schema: Any, root: Json) -> Any:
-    """An empty cell is null where the schema allows that, and else left out, or an empty text."""
-    fields = (whole := without_null(schema, root)).get("properties")
-    if not (fields and isinstance(value, dict)):
-        return value
-    filled: Json = {}
-    for name, item in value.items():
-        field = fields.get(name)
-        if isinstance(item, dict) and not comparable(item) and _allows_null(field):
-            filled[name] = None
-        elif item is not None or _allows_null(field):
-            filled[name] = _without_blanks(item, field, root)
-        elif name in whole.get("required", ()):
-            empty: Json = {"string": "", "array": []}
-            filled[name] = empty.get(str(without_null(field, root).get("type")))
-    return filled
-
-
-def _allows_null(schema: Any) -> bool:
-    if not isinstance(schema, dict):
-        return True
-    options = schema.get("anyOf") or schema.get("oneOf") or ()
-    is_null = "null" in schema.get("type", ()) or None in schema.get("enum", ())
-    return is_null or any(map(_allows_null, options))
+def without_guards(text: str) -> str:
+    """Takes off all formula guards, so that a text compares equal with one or without."""
+    return text.lstrip("'") if unguarded(text) != text else text

@@ -3,17 +3,19 @@
 import contextlib
 import inspect
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
 from beam_vllm._core import (
+    FIELD,
     ConfigError,
     Failure,
     Json,
     Readers,
+    Row,
     RowFault,
     Spelling,
     as_python,
@@ -24,12 +26,12 @@ from beam_vllm._core import (
     setting,
 )
 from beam_vllm._job import FirstPaths, check_ratio, make_step
+from beam_vllm._tables.answer_form import AnswerForm
 from beam_vllm._tables.batch import BatchRequestBuilder
 from beam_vllm._tables.chain import Chain, Link, ModelLink
 from beam_vllm._tables.columns import AnswerColumns, ModelRecorder
 from beam_vllm._tables.embedder import Embedder
 from beam_vllm._tables.examples import Examples
-from beam_vllm._tables.given_tables import AnswerReader
 from beam_vllm._tables.program_inputs import values_read_by
 from beam_vllm._tables.requests import RequestBuilder
 from beam_vllm._tables.row_programs import TableProgram, UserProgram
@@ -39,6 +41,7 @@ from beam_vllm._tables.student import Student
 from beam_vllm._tasks import (
     ModelSpec,
     TableOptions,
+    Task,
     digest,
     make_model,
     model_of,
@@ -46,6 +49,7 @@ from beam_vllm._tasks import (
     read_choices,
 )
 from beam_vllm.engines import Endpoint
+from beam_vllm.io import ReadSettings
 
 if TYPE_CHECKING:
     from beam_vllm._tables.corrections import Corrections
@@ -72,6 +76,7 @@ class TableJob:
         scan: What a first pass found out about the rows, where a front end could make one.
         batch: Makes the requests of a batch file, whose lines go as they are.
         fallback: A second model, for the rows that the first fails or is unsure of.
+        read_settings: Those of the command's input, which may serve its other tables too.
     """
 
     def __init__(
@@ -84,7 +89,9 @@ class TableJob:
         batch: BatchRequestBuilder | None = None,
         fallback: ModelSpec | None = None,
         sink: Sink = Sink(),  # noqa: B008
+        read_settings: ReadSettings | None = None,
     ) -> None:
+        self.read_settings = read_settings
         self.settings, self.spelling, self.is_batch = settings, spelling, batch is not None
         if fallback and (batch or fallback.task_class is not model.task_class):
             raise ConfigError(f"{setting('fallback')} must do the same task, on a table's rows.")
@@ -93,14 +100,16 @@ class TableJob:
         task = model.task(settings.request_fields)
         self.builder = scan.builder if scan else RequestBuilder(task.name, settings)
         kind, schema = task.name, task.answer_schema()
-        self._form, self._schema = task.default_form(), schema
+        self.form = _form_of(task, settings)
         self.examples: Examples | None = None
         without_examples = self.builder
         if settings.student:
             _check_student(task.name, settings)
         if settings.examples is not None:
             _check_examples(task.name, settings)
-            self.examples = Examples(settings, self.builder, schema, self.answer_reader)
+            self.examples = Examples(
+                settings, self.builder, self.form, scan.column_names if scan else (), read_settings
+            )
             self.builder = self.builder.with_examples(self.examples.shown_to)
         types: Json = {"sample": pa.int64()} if settings.answers_per_row else {}
         if batch:
@@ -110,7 +119,8 @@ class TableJob:
         elif settings.program:
             program = UserProgram(settings.program)
             kind, schema, how = "program", program.schema, {"program": program}
-            self._schema = schema
+            is_open = schema is None and settings.flatten
+            self.form = AnswerForm(schema, (), None, settings.answer_column or "", is_open=is_open)
             # Only a result can prove that the program gives a confidence.
             how["needs_trial"] = settings.min_confidence is not None
         else:
@@ -181,17 +191,26 @@ class TableJob:
     def chain(
         self, first: Sequence[Link] = (), corrections: "Corrections | None" = None, **fields: Any
     ) -> Chain:
-        """`first` are the links between the corrections and the models."""
+        """Returns the job's chain. `first` are the links before the corrections and the models."""
         if corrections is not None:
-            first = [corrections, *first]
-            fields.update(review=corrections.review, corrected=corrections.lessons, is_mixed=True)
+            first = [*first, corrections]
+            fields.update(correct=corrections.applied, corrected=corrections.lessons)
+            fields["is_mixed"] = fields.get("is_mixed") or bool(corrections)
         return Chain(self.models, self.embedder, self.spelling, first, **fields)
 
-    def answer_reader(self, columns: Mapping[tuple[str, ...], str]) -> AnswerReader:
-        """For answers that a person gives in these columns of a table."""
-        form, choices = self._form, self.settings.request_fields.get("choices")
-        labels = form.labels if form else choices is not None and read_choices(choices).labels
-        return AnswerReader(columns, self._schema, labels or None, form)
+    def checked_correction(self, values: Json) -> Json:
+        """Returns a person's values as a model's would be. Raises ValueError or RowFault."""
+        if "answer" in values:
+            values = values | {"answer": self.form.checked_part(values["answer"])}
+        self.columns.corrected(Row(), dict(values))
+        return values
+
+    def about_answers(self) -> Json:
+        """What `evaluate` needs to know of the answers, as the job's record has it."""
+        voted = self.settings.vote_on and ("vote" if "vote" in self.columns.types else None)
+        if self.settings.vote_on and FIELD + self.settings.vote_on in self.columns.types:
+            voted = FIELD + self.settings.vote_on
+        return {"labels": self.form.labels_by_key(), "voted": voted or ""}
 
     def check_failures(self, summary: Json) -> None:
         """Call it once the rows are delivered, so that the limit costs no answer."""
@@ -233,6 +252,12 @@ def samples_of(element: Any, count: int) -> Iterator[Any]:
         row, (file, place) = given.with_cells(given), given.position
         row.sample, row.position = number, (file, place * count + number)
         yield replace(element, example=row) if is_failure else row
+
+
+def _form_of(task: Task, settings: TableSettings) -> AnswerForm:
+    form, choices = task.default_form(), settings.request_fields.get("choices")
+    labels = form.labels if form else () if choices is None else read_choices(choices).labels
+    return AnswerForm(task.answer_schema(), labels, form, settings.answer_column or "")
 
 
 def _table_options(task: str, settings: TableSettings) -> TableOptions:

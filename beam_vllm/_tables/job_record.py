@@ -5,10 +5,11 @@ import dataclasses
 import json
 import os
 from dataclasses import dataclass, field
+from typing import Any
 
 from beam_vllm._core import beside, exists, is_local, read_bytes
 
-RECORD_SUFFIX = ".job.json"
+RECORD_SUFFIX, RECORDS_SUFFIX = ".job.json", ".records.zst"
 
 
 @dataclass
@@ -20,7 +21,7 @@ class JobRecord:
     inputs: list[str] = field(default_factory=list)
     settings: dict[str, str] = field(default_factory=dict)  # Those of the last run.
     model: str = ""
-    is_repaired: bool = False  # Some answers are not what those settings give.
+    is_repaired: bool = False  # A repair kept answers that the checkpoint would not give again.
     columns: dict[str, str] = field(default_factory=dict)  # The added ones' names, by key.
     rows: int = 0
     answers: int = 0
@@ -30,6 +31,10 @@ class JobRecord:
     parts: list[str] = field(default_factory=list)  # A sample of the checkpoint's files.
     tags: dict[str, str] = field(default_factory=dict)  # The `store_tag` of each file in a bucket.
     folders: dict[str, str] | None = None  # How the folders of documents were first spelled.
+    labels: dict[str, list[Any]] = field(default_factory=dict)  # Those of each column, by key.
+    voted: str = ""  # The key of the column that samples voted on.
+    corrected: int = 0  # Of the answers, those that a person gave.
+    input_rows: int = 0  # All that the input has, of which `rows` may be a sample. 0 if unknown.
 
     @classmethod
     def read(cls, path: str) -> "JobRecord":

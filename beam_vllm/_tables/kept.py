@@ -9,7 +9,7 @@ import contextlib
 import functools
 import hashlib
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,8 +31,8 @@ from beam_vllm._core import (
 )
 from beam_vllm._job import FirstPaths, cells_checksum, temporary_file_errors
 from beam_vllm._tables.chain import passed_on
-from beam_vllm._tables.columns import CORRECTIONS, AnswerColumns
-from beam_vllm._tables.corrections import answer_digest
+from beam_vllm._tables.columns import AnswerColumns
+from beam_vllm._tables.given_tables import comparable
 from beam_vllm._tables.pictures import images_in
 from beam_vllm._tables.templates import Template, look_up
 from beam_vllm._tasks import digest
@@ -42,13 +42,12 @@ _FORMAT, _VERSION = "beam-vllm-records", 1
 
 
 class Run(NamedTuple):
-    """One run that gave answers, or one table of corrections."""
+    """One run that gave answers."""
 
     settings: dict[str, str]
     model: str
     fields: Sequence[str]  # The cells that a row's question was made from.
     images: Sequence[str]  # The templates of its images.
-    corrections: str = ""  # The table's path.
     is_several: bool = False  # It stands for the runs that an earlier release repaired with.
 
     @property
@@ -85,16 +84,25 @@ def _content_of(image: Any) -> str:
     return hashlib.sha256(image if isinstance(image, bytes) else to_json(image)).hexdigest()
 
 
-def header_line(runs: Iterable[Run]) -> bytes:
-    listed = {run.id: run._asdict() for run in runs}
+def row_digest(cells: Json, sample: Any) -> str:
+    """Names a row by its input cells and its sample, in whichever format they were written."""
+    return digest(ascii([comparable(sample or 0), comparable(cells)]))
+
+
+def header_line(runs: Mapping[str, Run]) -> bytes:
+    listed = {name: run._asdict() for name, run in runs.items()}
     return to_json({"format": _FORMAT, "version": _VERSION, "runs": listed}) + b"\n"
 
 
 def record_line(record: Record, key: str, run_id: str) -> bytes:
-    answer = record.answer
+    """Returns the line for the model's own answer, also where a person has replaced that."""
+    own = record.replaced or record
+    answer = own.answer
     assert answer is not None
     line = {"key": key, "cells": cells_checksum(record.cells), "run": run_id}
-    line.update(at=list(record.position), by=record.answered_by, answer=answer)
+    line.update(at=list(record.position), by=own.answered_by, answer=answer)
+    if record.replaced:
+        line["corrected"] = row_digest(record.cells, record.element.sample)
     if packed := _packed(answer.get("answer")):
         line.update(answer=answer | {"answer": None}, vector=packed)
     if record.reply:
@@ -120,7 +128,10 @@ class Records:
                 f"{path} is not a file of records that this release can read. Upgrade beam-vllm, "
                 "or remove that file."
             )
-        self.runs = {name: Run(**fields) for name, fields in header["runs"].items()}
+        self.runs = {
+            name: Run(**{key: value for key, value in fields.items() if key in Run._fields})
+            for name, fields in header["runs"].items()
+        }
 
     def _read(self) -> Iterator[Json]:
         with contextlib.ExitStack() as stack:
@@ -133,28 +144,8 @@ class Records:
                 ) from None
 
     def lines(self) -> Iterator[Json]:
-        """All but the header."""
-        return (line for line in self._read() if "key" in line)
-
-    def history(self, *, with_answers: bool) -> Iterator[bytes]:
-        """Lines that remember, as digests, what models have answered before.
-
-        By these, a row in an old copy of the output is known to be unchanged even after the model
-        has given another answer. `with_answers` adds the file's present answers.
-        """
-        with contextlib.closing(sqlite3.connect("")) as db, temporary_file_errors("list answers"):
-            db.execute("CREATE TABLE said (key, said, PRIMARY KEY (key, said)) WITHOUT ROWID")
-            lines = (line for line in self.lines() if with_answers or "said" in line)
-            pairs = ((line["key"], said) for line in lines if (said := _said(line)))
-            db.executemany("INSERT OR IGNORE INTO said VALUES (?, ?)", pairs)
-            for key, said in db.execute("SELECT key, said FROM said"):
-                yield to_json({"key": key, "said": said}) + b"\n"
-
-
-def _said(line: Json) -> str | None:
-    if "said" in line or line["by"] == CORRECTIONS or "vector" in line:
-        return line.get("said")
-    return answer_digest(line["answer"].get("answer"))
+        """Gives the lines that hold an answer."""
+        return (line for line in self._read() if "answer" in line)
 
 
 class Tally(NamedTuple):
@@ -163,31 +154,37 @@ class Tally(NamedTuple):
     answers: int  # All that the file holds.
     gone: int  # Those whose rows the input now lacks.
     kept: dict[str, int]  # Those that fit a row, by their run.
+    runs: list[str]  # All that gave any.
 
 
 class KeptAnswers:
     """A link that gives each row the answer that it had before, if its question is the same.
 
     Args:
+        runs: The ids of those whose answers are kept.
         items: Gives the input's rows, with one for each sample.
-        left_out: The ids of runs whose answers are not to be kept.
+        old_columns: The input's columns when the records were written, if they are known.
         first_paths: How the records' keys spell the paths of documents.
         asks_unsure: Whether an unsure answer goes on to the model, and is kept only if that fails.
+        only: The positions of the rows that get their answers, or None for all.
     """
 
     def __init__(
         self,
         records: Records,
+        runs: Iterable[str],
         columns: AnswerColumns,
         items: Callable[[], Iterable[Row | Failure]],
-        left_out: Iterable[str],
+        old_columns: Collection[str],
         first_paths: FirstPaths,
         *,
-        asks_unsure: bool,
+        asks_unsure: bool = False,
+        only: Container[tuple[int, int]] | None = None,
     ) -> None:
-        self._records, self._columns, self._items = records, columns, items
-        self._left_out, self._asks_unsure = set(left_out), asks_unsure
-        asked = {(tuple(run.fields), tuple(run.images)) for run in records.runs.values()}
+        self._records, self._runs, self._columns, self._items = records, set(runs), columns, items
+        self._old_columns, self._asks_unsure, self._only = set(old_columns), asks_unsure, only
+        kept = (records.runs[name] for name in self._runs)
+        asked = {(tuple(run.fields), tuple(run.images)) for run in kept}
         self._keys = [RowKeys(*one, first_paths) for one in sorted(asked)]
 
     def __getstate__(self) -> Json:
@@ -202,20 +199,15 @@ class KeptAnswers:
             db.executescript("""
                 PRAGMA journal_mode = OFF;
                 CREATE TABLE lines (key, cells, run, line, old_file, old_place, file, place);
-                CREATE INDEX by_key ON lines (key, file, cells, old_file, old_place);
+                CREATE INDEX by_cells ON lines (key, file, cells, old_file, old_place);
+                CREATE INDEX by_key ON lines (key, file, old_file, old_place);
             """)
             db.executemany(
                 "INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, NULL, NULL)",
                 (
-                    (
-                        line["key"],
-                        line.get("cells"),
-                        line.get("run"),
-                        to_json(line),
-                        *line.get("at", (0, 0)),
-                    )
+                    (line["key"], line["cells"], line["run"], to_json(line), *line["at"])
                     for line in self._records.lines()
-                    if line.get("run") not in self._left_out
+                    if line["run"] in self._runs
                 ),
             )
         return db
@@ -232,7 +224,7 @@ class KeptAnswers:
         def take(key: str, position: Sequence[int], condition: str, *values: Any) -> bool:
             free = (
                 f"SELECT rowid FROM lines WHERE key = ? AND file IS NULL AND {condition} "
-                "ORDER BY cells, old_file, old_place LIMIT 1"
+                "ORDER BY old_file, old_place LIMIT 1"
             )
             update = f"UPDATE lines SET file = ?, place = ? WHERE rowid = ({free})"
             return bool(db.execute(update, [*position, key, *values]).rowcount)
@@ -240,38 +232,40 @@ class KeptAnswers:
         with temporary_file_errors("index the earlier answers"):
             db.execute("CREATE TABLE others (keys, cells, file, place)")
             for row in (item for item in self._items() if isinstance(item, Row)):
-                keys, cells = [one.of(row) for one in self._keys], cells_checksum(dict(row))
+                # A column that the input has gained since must not make the row another.
+                old = {n: cell for n, cell in row.items() if n in (self._old_columns or row)}
+                keys, cells = [one.of(row) for one in self._keys], cells_checksum(old)
                 if not any(take(key, row.position, "cells = ?", cells) for key in keys):
                     other = [" ".join(keys), cells, *row.position]
                     db.execute("INSERT INTO others VALUES (?, ?, ?, ?)", other)
             for keys, *position in db.execute("SELECT keys, file, place FROM others"):
-                any(take(key, position, "cells IS NOT NULL") for key in keys.split())
+                any(take(key, position, "TRUE") for key in keys.split())
             db.execute("CREATE INDEX by_position ON lines (file, place)")
         return db
 
     def tally(self) -> Tally:
-        db, answers = self._db_with_rows, "FROM lines WHERE run IS NOT NULL"
+        db = self._db_with_rows
         # A row whose image was replaced has not gone, though its answer no longer fits.
-        gone = f"{answers} AND file IS NULL AND cells NOT IN (SELECT cells FROM others)"
+        gone = "file IS NULL AND cells NOT IN (SELECT cells FROM others)"
         return Tally(
-            db.execute(f"SELECT count(*) {answers}").fetchone()[0],
-            db.execute(f"SELECT count(*) {gone}").fetchone()[0],
-            dict(db.execute(f"SELECT run, count(*) {answers} AND file IS NOT NULL GROUP BY run")),
+            db.execute("SELECT count(*) FROM lines").fetchone()[0],
+            db.execute(f"SELECT count(*) FROM lines WHERE {gone}").fetchone()[0],
+            dict(db.execute("SELECT run, count(*) FROM lines WHERE file IS NOT NULL GROUP BY run")),
+            [run for (run,) in db.execute("SELECT DISTINCT run FROM lines")],
         )
 
-    def models_answers(self, row: Row) -> set[str] | None:
-        """The digests of what models have answered to this row. None if there is no record."""
-        found = [
-            decode(line)
-            for keys in self._keys
-            for (line,) in self._db.execute("SELECT line FROM lines WHERE key = ?", [keys.of(row)])
-        ]
-        return {said for line in found if (said := _said(line))} if found else None
-
-    def settle(self, row: Row) -> Record | Row:
+    def line_of(self, row: Row) -> Json | None:
         select = "SELECT line FROM lines WHERE file = ? AND place = ?"
         found = self._db_with_rows.execute(select, tuple(row.position)).fetchone()
-        if not found or not (record := self._record(row, decode(found[0]))):
+        return decode(found[0]) if found else None
+
+    def lines_without_rows(self) -> list[bytes]:
+        select = "SELECT line FROM lines WHERE file IS NULL"
+        return [line + b"\n" for (line,) in self._db_with_rows.execute(select)]
+
+    def settle(self, row: Row) -> Record | Row:
+        is_wanted = self._only is None or row.position in self._only
+        if not (is_wanted and (line := self.line_of(row)) and (record := self._record(row, line))):
             return row
         return passed_on(record) if record.status == "unsure" and self._asks_unsure else record
 

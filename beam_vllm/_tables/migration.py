@@ -1,21 +1,30 @@
-"""Brings in an output from before jobs kept their own records. It is read once, and never again.
-
-Only that output may hold the answers of a repair, or of a job whose checkpoint has been deleted.
-"""
+"""Brings in what earlier releases stored in other ways. Each is read once, and never again."""
 
 import contextlib
+import json
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+
 from beam_vllm._client import decode
 from beam_vllm._core import FIELD, ConfigError, Failure, Json, Record, Row, jsonable, to_json
-from beam_vllm._job import temporary_file_errors
-from beam_vllm._tables.given_tables import AnswerReader, comparable, is_blank
+from beam_vllm._job import FirstPaths, temporary_file_errors
+from beam_vllm._tables.columns import CORRECTIONS, AnswerColumns
+from beam_vllm._tables.corrections import Settled
 from beam_vllm._tables.job_record import JobRecord
-from beam_vllm._tables.kept import RowKeys, Run, header_line, record_line
-from beam_vllm._tasks import digest
+from beam_vllm._tables.kept import (
+    KeptAnswers,
+    Records,
+    RowKeys,
+    Run,
+    header_line,
+    record_line,
+    row_digest,
+)
+from beam_vllm._tables.schema_types import TYPES_WRITTEN_AS_TEXT, allows_null, arrow_type, schema_at
 from beam_vllm.io import Destination, ReadSettings, read_file
 
 _TEXTS = ("finish_reason", "reasoning", "answered_by", "vote")
@@ -23,7 +32,9 @@ _TEXTS = ("finish_reason", "reasoning", "answered_by", "vote")
 
 @dataclass(frozen=True)
 class OldOutput:
-    """Call it for the lines that a file of records would have had.
+    """An output from before jobs kept records. Call it for the lines that those would have had.
+
+    Only that output may hold the answers of a repair, or of a job whose checkpoint was deleted.
 
     Args:
         run: Stands for whatever runs made the output.
@@ -41,7 +52,7 @@ class OldOutput:
     schema: Json | None
 
     def __call__(self) -> Iterator[bytes]:
-        yield header_line([self.run])
+        yield header_line({self.run.id: self.run})
         names, keys = self.job_record.columns, RowKeys(self.run.fields, self.run.images)
         with (
             contextlib.closing(sqlite3.connect("")) as db,
@@ -86,24 +97,90 @@ class OldOutput:
 
     def _answer(self, old: Row) -> Json:
         names = {key: name for key, name in self.job_record.columns.items() if key != "sample"}
-        own = {key for key in names if key == "answer" or key.startswith(FIELD)}
-        columns = {_path(key): name for key, name in names.items() if key in own}
-        answer: Json = {"answer": AnswerReader(columns, self.schema, None, None).unchecked(old)}
-        if not self.schema and "answer" in own:  # It may be a vector, or text with outer spaces.
-            answer["answer"] = jsonable(dict.get(old, names["answer"]))
+        answer: Json = {"answer": None}
         for key, name in names.items():
-            if key not in own:
-                answer[key] = _restored(key, dict.get(old, name))
+            cell = dict.get(old, name)
+            if not (key == "answer" or key.startswith(FIELD)):
+                answer[key] = _restored(key, cell)
+                continue
+            *parents, last = "answer", *_path(key)
+            parent = answer
+            for step in parents:
+                parent[step] = parent.get(step) or {}
+                parent = parent[step]
+            parent[last] = self._value(_path(key), cell)
         return answer
+
+    def _value(self, path: tuple[str, ...], cell: Any) -> Any:
+        """Returns an answer or its field exactly as the model gave it, spaces and all."""
+        schema = self.schema
+        type_ = arrow_type(schema_at(schema, path), schema) if schema else None
+        if self.destination.format not in ("csv", "tsv", "xlsx"):
+            is_map = type_ and pa.types.is_map(type_) and isinstance(cell, list)
+            return jsonable(dict(cell) if is_map else cell)  # Parquet gives a map as pairs.
+        is_text = type_ is None or type_ == pa.string()
+        if cell is None or cell == "":  # These formats write an empty text and null alike.
+            may_be_null = _may_be_null(schema, path) if schema else bool(path)
+            return "" if is_text and not may_be_null else None
+        is_json = isinstance(cell, str) and not (type_ is None or type_ in TYPES_WRITTEN_AS_TEXT)
+        with contextlib.suppress(ValueError):  # The schema may have changed since.
+            return json.loads(cell) if is_json else jsonable(cell)
+        return cell
+
+
+class OldCorrections:
+    """The corrections that a release kept among its records, before they had a file of their own.
+
+    Attributes:
+        settled: Those whose rows the input has.
+        runs: The entries in the records' header that the other lines need.
+        other_lines: The records hold no cells, so these stay there until their rows come back.
+    """
+
+    def __init__(
+        self,
+        records: Records,
+        columns: AnswerColumns,
+        items: Callable[[], Iterable[Row | Failure]],
+        old_columns: Sequence[str],
+        first_paths: FirstPaths,
+    ) -> None:
+        runs = {name: run for name, run in records.runs.items() if is_old_corrections(run)}
+        self.settled: list[Settled] = []
+        self.other_lines: list[bytes] = []
+        if runs:
+            # Models' answers are matched too, so that each of several equal rows finds its own.
+            kept = KeptAnswers(records, records.runs, columns, items, old_columns, first_paths)
+            for row in (item for item in items() if isinstance(item, Row)):
+                if (line := kept.line_of(row)) and line["run"] in runs:
+                    values = {"answer": line["answer"].get("answer")}
+                    place = f"the earlier correction of {row.file}, line {row.line}"
+                    self.settled.append(Settled(row, values, [*row], True, False, place))
+            self.other_lines = [
+                one for one in kept.lines_without_rows() if decode(one)["run"] in runs
+            ]
+        self.runs = runs if self.other_lines else {}
+
+
+def is_old_corrections(run: Run) -> bool:
+    return run.model == CORRECTIONS and not run.settings
 
 
 def _path(key: str) -> tuple[str, ...]:
     return () if key == "answer" else tuple(key.removeprefix(FIELD).split("."))
 
 
+def _may_be_null(schema: Json, path: Sequence[str]) -> bool:
+    """Whether a field, or one that holds it, may be null or left out."""
+    if not path:
+        return allows_null(schema)
+    is_required = path[-1] in schema_at(schema, path[:-1]).get("required", ())
+    return not is_required or allows_null(schema, path) or _may_be_null(schema, path[:-1])
+
+
 def _restored(key: str, cell: Any) -> Any:
     """Text formats hold our numbers, lists and objects as JSON."""
-    if is_blank(cell):
+    if cell is None or cell == "":
         return None
     if key == "probabilities" and isinstance(cell, list):  # Parquet gives a map as pairs.
         return dict(cell)
@@ -111,5 +188,4 @@ def _restored(key: str, cell: Any) -> Any:
 
 
 def _key(row: Row, columns: Sequence[str], sample: Any) -> str:
-    cells = [comparable(dict.get(row, name)) for name in columns]
-    return digest(ascii([comparable(sample or 0), cells]))
+    return row_digest({name: dict.get(row, name) for name in columns}, sample)

@@ -1,5 +1,6 @@
 """Which rows of several tables, and of a table of gold, are about the same input."""
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from beam_vllm._core import ConfigError, brief, cell_text, setting
 from beam_vllm._tables.answered import EMPTY, AnsweredTable
+from beam_vllm._tables.given_tables import shared_columns
 
 _MOST_NAMED = 5
 
@@ -30,6 +32,26 @@ def pair(tables: Sequence[AnsweredTable], columns: Sequence[str]) -> list[np.nda
     return [some[np.argsort(places[0])] for some in places]
 
 
+def gold_columns(table: AnsweredTable, gold_table: AnsweredTable) -> list[str]:
+    """Returns the columns that are named as the model's, or else the only other one."""
+    fields, theirs = table.fields(), gold_table.columns
+    with contextlib.suppress(ConfigError):  # With no record, the model's column may be unclear.
+        fields = fields or {"answer": table.answer_column(None, None, [])}
+    inputs = table.record.input_columns or set(table.columns) - {*fields.values()}
+    inputs = [*shared_columns(inputs, theirs).values()]
+    others = [
+        name for name in theirs if name not in (*inputs, gold_table.given.mark_column(inputs))
+    ]
+    named = [shared_columns(pair[::-1], others) for pair in fields.items()]
+    golds = [next(iter(found.values())) for found in named if found]
+    if not golds and len(others) != 1:
+        raise ConfigError(
+            f"Say with {setting('gold')} which column of {gold_table.name} is gold. If it is a "
+            f"marked copy of an output, name the model's columns with {setting('answer')} instead."
+        )
+    return golds or others
+
+
 def match_gold(
     table: AnsweredTable, gold: AnsweredTable, columns: Mapping[str, str]
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -38,7 +60,7 @@ def match_gold(
     `columns` gives the gold table's name for each column that is matched.
     """
     has_gold = np.any([one.at(np.arange(gold.size)) != EMPTY for one in gold.values.values()], 0)
-    places = np.flatnonzero(has_gold)
+    places = np.flatnonzero(has_gold | gold.is_marked)
     theirs, ours = gold.keys([*columns.values()])[places], table.keys([*columns])
     known, first, group = np.unique(theirs, return_index=True, return_inverse=True)
     for values in gold.values.values():
@@ -63,9 +85,8 @@ def match_gold(
 def name_rows(table: AnsweredTable, places: np.ndarray, columns: Sequence[str]) -> str:
     """The first few, by their lines and their cells."""
     named = []
-    for place, row in zip(places, table.rows_at(places[:_MOST_NAMED]), strict=False):
+    for row in table.rows_at(places[:_MOST_NAMED]):
         cells = ", ".join(f"{name} {brief(cell_text(row.get(name)))}" for name in columns[:3])
-        where = f"line {line}" if (line := getattr(row, "line", 0)) else f"row {place + 1}"
-        named.append(f"{where} ({cells})")
+        named.append(f"{'line' if row.file else 'row'} {row.line} ({cells})")
     more = len(places) - len(named)
     return ", ".join(named) + (f" and {more:,} more" if more else "")

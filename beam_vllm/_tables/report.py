@@ -61,6 +61,11 @@ def _preface(result: Evaluation) -> Iterator[str]:
     if result.without_gold:
         lack = "no gold" if result.gold else "no answer in the first table"
         yield f"Left out {result.without_gold:,} with {lack}."
+    if result.corrected:
+        yield (
+            f"Left out {result.corrected:,} corrected rows that have no answer of the model's. If "
+            "it got those wrong, the score flatters it."
+        )
     for score in result.scores:
         if score.unpaired:
             yield f"Left out {score.unpaired:,} rows of {score.name} that found no partner."
@@ -87,6 +92,8 @@ def _findings(score: Score, target: float) -> Iterator[str]:
         hope = "More rows are unlikely to help, so choose a lower target or a better prompt."
         if score.more_rows_needed:
             hope = f"Label at least {score.more_rows_needed:,} more rows before you look again."
+        elif score.is_input_too_small:
+            hope = "The job has too few rows to prove one, so choose a lower target."
         yield f"No threshold is sure to give {goal} on these rows. {hope}"
     if score.cascade:
         yield _cascade(score.cascade, goal)

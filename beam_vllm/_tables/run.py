@@ -15,10 +15,10 @@ from typing import Any
 import cloudpickle
 from tqdm.auto import tqdm
 
-from beam_vllm._core import RowError, dropped_interrupts_resent, is_local
+from beam_vllm._core import LOG, RowError, dropped_interrupts_resent, is_local
 from beam_vllm._server import starting_activity
 from beam_vllm._tables.columns import STUDENT
-from beam_vllm._tables.corrections import Corrections
+from beam_vllm._tables.corrections import Corrections, unmarked_warning
 from beam_vllm._tables.frames import is_frame, rows_of, with_answers
 from beam_vllm._tables.job import TableJob, with_samples
 from beam_vllm._tables.requests import RequestBuilder
@@ -44,7 +44,7 @@ def run(
         handler: A chat model's name or folder, or one of this library's model handlers.
         fallback: A second model or handler, which is asked about the failed and unsure rows.
         corrections: A table of answers that a person settled: a path, a DataFrame or a list of
-            dicts. They win, and their rows are not asked.
+            dicts. They win over the model's. In a list of such tables, a later one wins.
     """
     model, given = model_named(handler, "run"), TableSettings.of("run", settings)
     table, scan = rows_of(rows), Scan(RequestBuilder(model.task_class.name, given))
@@ -63,17 +63,19 @@ def run(
     items = list(with_samples(table, given.answers_per_row))
     chain, to_ask = job.chain(), len(items)
     if corrections is not None:
-        settled = Corrections(corrections, job, scan.column_names, items)
+        settled = Corrections(corrections, job, scan, items.copy)
         chain = job.chain(corrections=settled)
-        to_ask -= len(settled)
+        to_ask -= len(settled.whole)
     with _kept_until_finished(own_folder, job) if own_folder else contextlib.nullcontext():
         with _progress_bar(job.models[0].counts, to_ask):
             records = chain.collect(items)
         stats = Stats.of(records, job.columns.layout)
         if findings := job.models[0].findings:
             print(*findings.lines(stats.sources[STUDENT], stats.rows), sep="\n", file=sys.stderr)
+        if count := stats.totals["unmarked_changes"]:
+            LOG.warning(unmarked_warning(count))
         stats.all_rows = is_frame(rows) or bool(stats.first_problems)
-        result = with_answers(rows, records, stats, job.rows_for(1))
+        result = with_answers(rows, records, stats, job.rows_for(1), job.about_answers())
         try:
             job.check_failures(stats.summary())
         except RowError as error:

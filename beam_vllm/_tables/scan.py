@@ -4,6 +4,7 @@ import array
 import collections
 import hashlib
 import heapq
+import itertools
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -78,14 +79,20 @@ class Scan:
         return self.builder.prompt is None and bool(row.file) and is_batch(row)
 
 
-def random_sample(items: Iterable[Row | Failure], count: int, seed: int) -> list[Row | Failure]:
-    """In input order. A row's place decides, so every run with one seed takes the same rows."""
-    key = str(seed).encode() if seed else b""
+def random_sample(
+    items: Iterable[Row | Failure], count: int, seed: int
+) -> tuple[list[Row | Failure], int]:
+    """Returns a sample in input order, and how many rows it was drawn from.
 
-    def rank(placed: tuple[int, Any]) -> bytes:
-        return hashlib.blake2b(placed[0].to_bytes(8), digest_size=8, key=key).digest()
+    A row's place decides, so every run with one seed takes the same rows.
+    """
+    key, places = str(seed).encode() if seed else b"", itertools.count()
 
-    return [item for _, item in sorted(heapq.nsmallest(count, enumerate(items), rank))]
+    def rank(placed: tuple[Any, int]) -> bytes:
+        return hashlib.blake2b(placed[1].to_bytes(8), digest_size=8, key=key).digest()
+
+    drawn = heapq.nsmallest(count, zip(items, places, strict=False), rank)
+    return [item for item, _ in sorted(drawn, key=lambda placed: placed[1])], next(places)
 
 
 class _Repeats:

@@ -23,6 +23,7 @@ _FORMATS = {
     "time": pa.time64("us"),
     "decimal": pa.decimal128(38, 18),  # Spark's default.
 }
+TYPES_WRITTEN_AS_TEXT = (pa.string(), *_FORMATS.values())
 _MOMENTS: dict[pa.DataType, Any] = {
     _FORMATS["date"]: datetime.date,
     _FORMATS["date-time"]: datetime.datetime,
@@ -98,6 +99,17 @@ def without_null(schema: Any, root: Json) -> Json:
         else:
             return schema
     return {}
+
+
+def allows_null(schema: Any, path: Sequence[str] = ()) -> bool:
+    """Whether a schema allows null: for its own value, or for the field at `path`."""
+    if path:
+        schema = schema_at(schema, path[:-1]).get("properties", {}).get(path[-1])
+    if not isinstance(schema, dict):
+        return True
+    options = schema.get("anyOf") or schema.get("oneOf") or ()
+    is_null = "null" in schema.get("type", ()) or None in schema.get("enum", ())
+    return is_null or any(map(allows_null, options))
 
 
 def holds_labels(root: Any, path: Sequence[str]) -> bool:

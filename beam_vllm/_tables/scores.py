@@ -40,6 +40,7 @@ class Score:
     threshold: float | None = None
     coverage: float = 0.0  # The share of the rows that the threshold keeps.
     more_rows_needed: int | None = None
+    is_input_too_small: bool = False  # A threshold would take more rows than the job's input has.
     targets: list[Json] = dataclasses.field(default_factory=list, repr=False)
     cascade: Json | None = None  # With another table's model as this one's fallback.
     curve: list[Json] = dataclasses.field(default_factory=list, repr=False)
@@ -78,8 +79,9 @@ def is_right(truth: Column, given: Column, failed: np.ndarray) -> np.ndarray:
 
 
 def score_of(
-    name: str, verdicts: Verdicts, first: Verdicts, target: float, repeats: float
+    name: str, verdicts: Verdicts, first: Verdicts, target: float, repeats: float, input_rows: int
 ) -> Score:
+    """Scores one field, or whole rows. `input_rows` is all that the job has, or 0 if unknown."""
     right = verdicts.right
     score = Score(
         name,
@@ -92,6 +94,8 @@ def score_of(
     if (known := np.isfinite(verdicts.confidence)).any():
         score.confidence_column = verdicts.confidence_column
         _add_thresholds(score, verdicts.confidence[known], right[known], target, repeats)
+    if input_rows and (score.more_rows_needed or 0) * repeats > input_rows - score.rows:
+        score.more_rows_needed, score.is_input_too_small = None, True
     return score
 
 

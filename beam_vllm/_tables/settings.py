@@ -65,7 +65,8 @@ class TableSettings:
         "Select and classify otherwise read a choices column.")
     multi_label: bool = _setting(False, "", "Answer with a list of any number of the choices.")
     examples: Any = _setting(
-        None, "FILE", "A table of rows with right answers. Each prompt shows those most like it.")
+        None, "FILE", "One or more tables of rows with right answers. Each prompt shows those "
+        "most like it.")
     example_answer: str | Sequence[str] | None = _setting(
         None, "COLUMN", "The examples' column of right answers, or one for each of the schema's "
         "fields.")

@@ -16,6 +16,8 @@ _RISK = 0.05
 # fall into three sizes, which share the risk, and the advice always leads to a larger size.
 _SIZES = (300, 1500)
 _RISK_OF_A_LOOK = _RISK / (len(_SIZES) + 1)
+_FEW_ROWS = 20  # So few say nothing about whether more would help.
+_MOST_GROWTH = 10
 
 
 def accuracy_interval(right: np.ndarray, repeats: float) -> Interval:
@@ -81,6 +83,9 @@ class Cuts(NamedTuple):
         from scipy.special import rel_entr
 
         rate, rows = self.errors / self.kept, scored / repeats
+        fewest = math.ceil(math.log(_RISK_OF_A_LOOK) / math.log(target))
+        if rows < min(fewest, _FEW_ROWS):
+            return math.ceil(fewest - rows)
         # A few right rows at the very top promise nothing.
         enough = min(self.kept[-1], max(20, self.kept[-1] / 10))
         hopeful = (rate < 1 - target - 1e-9) & (self.kept >= enough)
@@ -90,8 +95,10 @@ class Cuts(NamedTuple):
         evidence = self.kept * (rel_entr(rate, 1 - target) + rel_entr(1 - rate, target)) / repeats
         growth = math.log(2 / _RISK_OF_A_LOOK) / evidence[hopeful].max()  # By Chernoff's bound.
         more = math.ceil(float(f"{max(growth - 1, 0.25) * rows:.2g}"))
-        could_pass = target**rows <= _RISK_OF_A_LOOK  # Otherwise this look has risked nothing.
-        return max(more, math.ceil(larger[0] - rows)) if could_pass else more
+        if rows + more > max(_MOST_GROWTH * rows, _MOST_GROWTH * fewest):
+            return None  # The best rows are so near the target that they may well be below it.
+        # With fewer rows than could pass, this look has risked nothing.
+        return max(more, math.ceil((larger[0] if rows >= fewest else fewest) - rows))
 
 
 def last_passing(chance: np.ndarray, starts: np.ndarray, risk: float) -> int | None:

@@ -29,9 +29,11 @@ from beam_vllm._core import (
     to_json,
 )
 from beam_vllm._job import PART_NAME, list_parts, read_part
+from beam_vllm._tables.corrections import Correction, write_with
 from beam_vllm._tables.job import OTHER_MODELS_FOLDERS
 from beam_vllm._tables.job_record import (
     RECORD_SUFFIX,
+    RECORDS_SUFFIX,
     JobRecord,
     for_record,
     from_record,
@@ -56,7 +58,8 @@ class Workspace:
         self._is_checkpoint_ours = checkpoint_dir is None
         self._target = resolved(destination.path)
         self.output_id = digest(self._target)[:8]
-        self.records_path = hidden_beside(destination.path, ".records.zst")
+        self.records_path = hidden_beside(destination.path, RECORDS_SUFFIX)
+        self.corrections_path = destination.corrections_path
         self._record_path = hidden_beside(destination.path, RECORD_SUFFIX)
         self._summary_path = hidden_beside(destination.path, ".summary.json")
         self._fresh_path = f"{self.checkpoint.rstrip('/')}/fresh-since"
@@ -67,12 +70,20 @@ class Workspace:
     def _paths(self) -> list[str]:
         return [*self.destination.shard_paths, self.destination.failed_path]
 
+    @property
+    def has_links(self) -> bool:
+        """Whether any run must match the input's rows with a repair's answers or corrections."""
+        with contextlib.suppress(ValueError, OSError):  # `claimed` explains a path that is wrong.
+            return self.old.is_repaired or exists(self.corrections_path)
+        return False
+
     def would_replace(self, path: str) -> bool:
         return resolved(path) in map(resolved, self._paths)
 
     def find_inputs(self, patterns: Sequence[str]) -> list[str]:
         """Leaves out this job's own files. Raises if the run would write over an input."""
         own = [self.checkpoint, self.destination.parts_folder, *self.old.paths(self._record_path)]
+        own.append(self.corrections_path)
         files = find_inputs(patterns, own + self._paths * self.overwrite)
         for path in filter(self.would_replace, files):
             raise ConfigError(
@@ -90,8 +101,8 @@ class Workspace:
                 self.refuse("exists, and there is no record that this command made it", path)
             if self.is_edited(path):
                 advice = (
-                    "To use the answers that you changed, save it under another name and give "
-                    "that to --corrections. "
+                    "To use the answers that you changed, mark their rows in the column "
+                    "`confirmed`, save it under another name, and give that to --corrections. "
                 )
                 self.refuse("was edited after it was written", path, advice)
 
@@ -144,6 +155,17 @@ class Workspace:
         with create_plain(draft := join_path(self.destination.parts_folder, "record")) as file:
             file.write(to_json(vars(record)))
         replace_file(draft, self._record_path)
+
+    def add_corrections(self, corrections: Sequence[Correction]) -> None:
+        """Adds to the output's file of corrections, in one step that cannot be left half done."""
+        if corrections:
+            draft = join_path(self.destination.parts_folder, "corrections")
+            try:
+                write_with(corrections, self.corrections_path, draft)
+                replace_file(draft, self.corrections_path)
+            except OSError as error:
+                reason = error.strerror or error
+                raise ConfigError(f"Cannot write {self.corrections_path}: {reason}.") from error
 
     def finish(self) -> None:
         for path in self._obsolete():
@@ -213,7 +235,8 @@ class Workspace:
             # A new output is drafted in the parts folder, and is no more open than that.
             for folder in (self.checkpoint, self.destination.parts_folder):
                 make_private_folder(folder, readers)
-            for file in (self.destination.failed_path, self.records_path, self._record_path):
+            hidden = (self.records_path, self._record_path)
+            for file in (self.destination.failed_path, self.corrections_path, *hidden):
                 readers.restrict(file)
             yield
 

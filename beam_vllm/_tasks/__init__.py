@@ -1,7 +1,14 @@
 """A request becomes an HTTP body, and a reply becomes a result."""
 
 from beam_vllm._tasks import control_tokens
-from beam_vllm._tasks.constraints import AnyOf, Constraint, read_choices, resolve, written_schema
+from beam_vllm._tasks.constraints import (
+    AnyOf,
+    Constraint,
+    misfit,
+    read_choices,
+    resolve,
+    written_schema,
+)
 from beam_vllm._tasks.model import (
     LoadedModel,
     ModelSpec,

@@ -94,12 +94,18 @@ def unfenced(text: str) -> str:
     return fence[2].strip() if fence else text
 
 
+def misfit(value: Any, part: Json, root: Json) -> str | None:
+    """Says why a value does not fit one part of the schema `root`, or returns None if it does."""
+    validator = _validator(json.dumps(root)).evolve(schema=part)
+    return next((error.message for error in validator.iter_errors(value)), None)
+
+
 def _first_error(schema_text: str, value: Any) -> Any:
     """Why the value does not fit, or None. Repeats are first taken out of its sets, in place.
 
     No grammar can forbid a repeat, and it does not change a set. Pydantic drops them too.
     """
-    errors = list(_validator(schema_text)(value))
+    errors = list(_validator(schema_text).iter_errors(value))
     if not errors:
         return None
     while errors:
@@ -108,7 +114,7 @@ def _first_error(schema_text: str, value: Any) -> Any:
         if error.validator == "uniqueItems":
             items = {json.dumps(item, sort_keys=True): item for item in error.instance}
             error.instance[:] = items.values()
-    return next(_validator(schema_text)(value), None)
+    return next(_validator(schema_text).iter_errors(value), None)
 
 
 def read_constraint(name: str, value: Any) -> Constraint | None:
@@ -269,7 +275,7 @@ def _validator(schema_text: str) -> Any:
     for name in _TIME_FORMATS:
         formats.checks(name, raises=ValueError)(functools.partial(_is_time, name))
     # An empty registry, so that a $ref to a URL is never fetched.
-    return validator(schema, registry=referencing.Registry(), format_checker=formats).iter_errors
+    return validator(schema, registry=referencing.Registry(), format_checker=formats)
 
 
 def _is_time(format_name: str, value: Any) -> bool:

@@ -7,21 +7,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from beam_vllm._core import Row
-from beam_vllm.io._formats import check_xlsx_size, row_view
-from beam_vllm.io._input import ReadSettings, open_input, read_text
-from beam_vllm.io._output import Destination, RecordsFile, Writer
+from beam_vllm.io._formats import row_view, unguarded
+from beam_vllm.io._input import ReadSettings, open_input, read_lines, read_text
+from beam_vllm.io._output import CORRECTIONS_SUFFIX, Destination, RecordsFile, Writer
 from beam_vllm.io._parquet import widen_floats
 from beam_vllm.io._read import (
     Input,
     column_types_of,
+    dialect_of,
+    format_of,
     read_file,
     read_files,
     read_range,
     settings_for,
     split_file,
-    without_notes,
+    with_rows,
 )
 from beam_vllm.io._stats import ANSWER_COLUMNS, Stats, with_errors
+from beam_vllm.io._xlsx import check_xlsx_size
 
 if TYPE_CHECKING:
     from beam_vllm._beam.files import ReadRows, WriteRows

@@ -44,7 +44,27 @@ class _Layout(NamedTuple):
         return share if share >= 0.6 and len(header.cells) > 1 else 0
 
 
-def read_csv(path: str, settings: ReadSettings, *, is_tsv: bool) -> Iterator[Row | Failure]:
+class Dialect(NamedTuple):
+    delimiter: str
+    is_ours: bool  # The file is as we wrote it, so reading it takes off our formula guards.
+
+
+class _OpenFile(NamedTuple):
+    """A file whose first rows have been looked at. `layout` is None if it has no rows."""
+
+    lines: Iterator[str]
+    layout: _Layout | None
+    is_ours: bool
+    quoting: str | None
+    has_given_delimiter: bool
+
+
+def csv_dialect(path: str, settings: ReadSettings, *, is_tsv: bool) -> Dialect:
+    file = _open(path, settings, is_tsv)
+    return Dialect(file.layout.delimiter if file.layout else ",", file.is_ours)
+
+
+def _open(path: str, settings: ReadSettings, is_tsv: bool) -> _OpenFile:
     with open_input(path) as stream:
         is_ours = is_guarded(stream, usual := "\t" if is_tsv else ",")
     if is_ours:
@@ -64,14 +84,19 @@ def read_csv(path: str, settings: ReadSettings, *, is_tsv: bool) -> Iterator[Row
         records = read_records(path, ahead, delimiter, quoting, padded=delimiter != "\t")
         sample = list(itertools.islice(records, (settings.header_line or 0) + SAMPLE_ROWS))
         if not sample:
-            return
+            return _OpenFile(lines, None, is_ours, quoting, bool(given))
         layouts.append(_Layout(delimiter, sample, *find_header(sample, settings)))
-    del ahead, records  # A copy of the lines that is left behind would hold them all.
+    return _OpenFile(lines, _choose(path, layouts, settings, is_tsv), is_ours, quoting, bool(given))
 
-    delimiter, sample, header, _ = _choose(path, layouts, settings, is_tsv)
+
+def read_csv(path: str, settings: ReadSettings, *, is_tsv: bool) -> Iterator[Row | Failure]:
+    lines, layout, is_ours, quoting, has_given_delimiter = _open(path, settings, is_tsv)
+    if layout is None:
+        return
+    delimiter, sample, header, _ = layout
     if problem := length_problem(header.raw) or header.problem:
         raise InputError(f"{path}, line {header.line}: {problem}.")
-    if len(header.cells) == 1 and not given:
+    if len(header.cells) == 1 and not has_given_delimiter:
         delimiter = _NO_DELIMITER
     gaps = re.sub(r'"[^"]*"', '""', header.raw.rstrip().rstrip(delimiter)).split(delimiter)[1:]
     padded = not is_ours and bool(gaps) and all(gap.startswith(" ") for gap in gaps)

@@ -1,20 +1,14 @@
-"""Writes records to an open file in each format but Parquet."""
+"""Writes records to an open file in each format of text."""
 
 import codecs
 import csv
-import datetime
-import decimal
 import io
-import os
-import pickle
 import re
-import shutil
-import tempfile
 import uuid
 from collections.abc import Callable, Iterable
 from typing import IO, Any
 
-from beam_vllm._core import FIELD, ConfigError, Json, Record, free_names, to_json, to_text
+from beam_vllm._core import FIELD, Json, Record, free_names, in_column_order, to_json, to_text
 from beam_vllm.io._stats import Stats, whole_row, with_errors
 
 FAILURE_COLUMNS = ("error_kind", "error", "source_file", "source_line", "raw")
@@ -25,13 +19,6 @@ _FORMULA = re.compile(r"'*([\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 _NEGATIVE_NUMBER = re.compile(r"\s*-(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?%?\s*")
 _LINE_BREAK = re.compile("[\\\\\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 _SAMPLE_BYTES = 100_000
-_EXCEL_ROWS, _EXCEL_COLUMNS, _EXCEL_CHARS = 1_048_575, 16_384, 32_767
-_EXCEL_FORMATS = {
-    datetime.date: "yyyy-mm-dd",
-    datetime.datetime: "yyyy-mm-dd hh:mm:ss",
-    datetime.time: "hh:mm:ss",
-    datetime.timedelta: "[h]:mm:ss",
-}
 
 
 def write_jsonl(file: IO[bytes], records: Iterable[Record], stats: Stats) -> None:
@@ -65,7 +52,7 @@ def row_view(stats: Stats) -> Callable[[Record], Json]:
     names = answer | free_names(FAILURE_COLUMNS, [*stats.cells, *answer.values()])
 
     def view(record: Record) -> Json:
-        added = record.added
+        added = {key: record.added[key] for key in in_column_order(record.added)}
         if problem := record.problem:
             added = {"error_kind": problem.kind, **added, "error": problem.message}
             if problem.file:
@@ -99,19 +86,20 @@ def write_csv(
         stats.totals["guarded"] += sum(a != b for a, b in zip(cells, safe, strict=True))
         return safe
 
-    names, rows = _table(records, stats)
+    names, rows = as_table(records, stats)
     header = (
         _guarded_header(guarded(names), delimiter)
         if guard_formulas
         else _csv_line(names, delimiter)
     )
     # Without the mark, Excel reads UTF-8 as a legacy encoding.
-    file.write(codecs.BOM_UTF8 + _encode(header))
+    file.write(codecs.BOM_UTF8 + encoded(header))
     for row in rows:
-        file.write(_encode(_csv_line(guarded(list(map(to_text, row))), delimiter)))
+        file.write(encoded(_csv_line(guarded(list(map(to_text, row))), delimiter)))
 
 
-def _table(records: Iterable[Record], stats: Stats) -> tuple[list[str], Iterable[list[Any]]]:
+def as_table(records: Iterable[Record], stats: Stats) -> tuple[list[str], Iterable[list[Any]]]:
+    """Returns the columns' names, and each record's cells in that order."""
     own, added = stats.cell_names(), stats.added_names()
     rows = (
         [*map(record.cells.get, own), *map(with_errors(record).get, added)] for record in records
@@ -144,7 +132,7 @@ def is_guarded(file: IO[bytes], delimiter: str) -> bool:
     if ours == _csv_line(names, delimiter, csv.QUOTE_ALL):  # Only the rows can tell the writer.
         whole = list(rows)[: -1 if len(start) == _SAMPLE_BYTES else None]
         ours += "".join(_csv_line(row, delimiter) for row in whole)
-    return start.startswith(codecs.BOM_UTF8 + _encode(ours))
+    return start.startswith(codecs.BOM_UTF8 + encoded(ours))
 
 
 def _needs_guard(text: str) -> bool:
@@ -152,79 +140,8 @@ def _needs_guard(text: str) -> bool:
 
 
 def unguarded(text: str) -> str:
+    """Takes off the apostrophe that we put before text that a spreadsheet would run."""
     return text[1:] if text.startswith("'") and _needs_guard(text[1:]) else text
-
-
-def check_xlsx_size(rows: int, columns: int = 0) -> None:
-    if rows > _EXCEL_ROWS or columns > _EXCEL_COLUMNS:
-        size = f"{rows:,} rows" if rows > _EXCEL_ROWS else f"{columns:,} columns"
-        raise ConfigError(
-            f"An Excel sheet holds {_EXCEL_ROWS:,} rows below its header and {_EXCEL_COLUMNS:,} "
-            f"columns, and this output has {size}. Write .csv or .parquet instead."
-        )
-
-
-def continued(name: str, part: int) -> str:
-    """The column that holds a later part of text that is too long for one Excel cell."""
-    return f"{name} (continued {part})" if part > 1 else name
-
-
-def write_xlsx(file: IO[bytes], records: Iterable[Record], stats: Stats) -> None:
-    import xlsxwriter
-
-    names, rows = _table(records, stats)
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as held:
-        # The header must be written first, and depends on the longest cells.
-        widths, count = [1] * len(names), 0
-        for row in rows:
-            pickle.dump(cells := list(map(_excel_cells, row)), held)
-            widths, count = list(map(max, widths, map(len, cells))), count + 1
-        check_xlsx_size(count, sum(widths))
-        held.seek(0)
-        header = [
-            [continued(name, part + 1) for part in range(width)]
-            for name, width in zip(names, widths, strict=True)
-        ]
-        options = {"constant_memory": True, "use_zip64": True, "tmpdir": folder}
-        # In a file that cannot seek, a zip gets a rarer layout, which not every program reads.
-        book = xlsxwriter.Workbook(
-            path := os.path.join(folder, "book.xlsx"), options | {"remove_timezone": True}
-        )
-        formats = {t: book.add_format({"num_format": form}) for t, form in _EXCEL_FORMATS.items()}
-        sheet = book.add_worksheet()
-        sheet.freeze_panes(1, 0)
-        sheet.set_column(0, max(sum(widths) - 1, 0), 20)
-        for number in range(count + 1):
-            column = 0
-            for parts, width in zip(pickle.load(held) if number else header, widths, strict=True):
-                for place, value in enumerate(parts, column):
-                    write = sheet.write_string if isinstance(value, str) else sheet.write
-                    write(number, place, value, formats.get(type(value)))
-                column += width
-        book.close()
-        with open(path, "rb") as written:
-            shutil.copyfileobj(written, file)
-
-
-def _excel_cells(value: Any) -> list[Any]:
-    """The value, if Excel can hold it, or else its text in as many cells as that takes."""
-    if isinstance(value, float) and value != value:
-        return []
-    if type(value) in _EXCEL_FORMATS and 1900 < getattr(value, "year", 2000) < 9999:
-        is_zoned = isinstance(value, datetime.datetime) and value.tzinfo
-        return [value.astimezone(datetime.UTC) if is_zoned else value]
-    if type(value) in (bool, int, float, decimal.Decimal) and _is_excel_number(value):
-        return [value]
-    text = _encode(to_text(value)).decode()
-    size = _EXCEL_CHARS // (2 if max(text, default="") > "\uffff" else 1)  # It counts in UTF-16.
-    return [text[start : start + size] for start in range(0, len(text), size)]
-
-
-def _is_excel_number(value: Any) -> bool:
-    """Excel keeps 15 digits, which would change a long id or an exact amount."""
-    number = decimal.Decimal(value)
-    is_exact = isinstance(value, float) or number == decimal.Decimal(f"{number:.15g}")
-    return number.is_finite() and is_exact and abs(number) < 1e308
 
 
 def write_text(file: IO[bytes], records: Iterable[Record], stats: Stats) -> None:
@@ -241,7 +158,7 @@ def write_text(file: IO[bytes], records: Iterable[Record], stats: Stats) -> None
             value = next(iter(record.cells.values())) if len(record.cells) == 1 else record.cells
         text = _LINE_BREAK.sub(_escape, value) if isinstance(value, str) else to_text(value)
         blank_lines = getattr(record.position, "blank_lines", 0)
-        file.write(b"\n" * blank_lines + _encode(text) + b"\n")
+        file.write(b"\n" * blank_lines + encoded(text) + b"\n")
 
 
 def _escape(match: re.Match[str]) -> str:
@@ -269,5 +186,5 @@ def write_batch(file: IO[bytes], records: Iterable[Record], stats: Stats) -> Non
         file.write(to_json(line) + b"\n")
 
 
-def _encode(text: str) -> bytes:
+def encoded(text: str) -> bytes:
     return text.encode(errors="backslashreplace")

@@ -8,7 +8,7 @@ import gzip
 import io
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -44,8 +44,9 @@ from beam_vllm.io._spool import (
     writing,
 )
 from beam_vllm.io._stats import Stats
+from beam_vllm.io._xlsx import write_xlsx
 
-FAILED_SUFFIX = ".failed.jsonl"
+FAILED_SUFFIX, CORRECTIONS_SUFFIX = ".failed.jsonl", ".corrections.jsonl"
 OUTPUT_FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "xlsx", "text", "batch")
 
 _FORMAT_OF_EXTENSION = {
@@ -63,7 +64,6 @@ _FORMAT_OF_EXTENSION = {
 _WRITERS: dict[str, Callable[..., None]] = {
     "jsonl": _formats.write_jsonl,
     "json": _formats.write_json,
-    "xlsx": _formats.write_xlsx,
     "text": _formats.write_text,
     "batch": _formats.write_batch,
 }
@@ -133,6 +133,10 @@ class Destination:
         return self.path.removesuffix(".jsonl") + FAILED_SUFFIX
 
     @property
+    def corrections_path(self) -> str:
+        return self._stem_and_ending[0] + CORRECTIONS_SUFFIX
+
+    @property
     def parts_folder(self) -> str:
         # Beside a link's target, as a file cannot be renamed from one disk to another.
         path = os.path.realpath(self.path) if os.path.islink(self.path) else self.path
@@ -173,6 +177,7 @@ class Writer:
     all_rows: bool = False  # Failed and unsure rows keep their places in the output.
     expected_rows: int | None = None
     records_file: RecordsFile | None = None
+    labels: Mapping[str, Sequence[Any]] | None = None  # What an added column may hold, by its key.
 
     def spool(self) -> Spool:
         destination, store = self.destination, self.records_file.line if self.records_file else None
@@ -190,7 +195,9 @@ class Writer:
         return self.commit([self.write(file) for file in self.plan(spool.flushed)])
 
     def plan(self, flushed: Iterable[tuple[list[Run], Stats]]) -> Iterator[OutputFile]:
-        destination, stats = self.destination, Stats(all_rows=self.all_rows)
+        destination = self.destination
+        has_marks = self.all_rows and destination.format in ("xlsx", "csv", "tsv")
+        stats = Stats(all_rows=self.all_rows, has_marks=has_marks)
         runs: dict[int, list[Run]] = collections.defaultdict(list)
         for some_runs, some_stats in flushed:
             stats.merge(some_stats)
@@ -268,6 +275,8 @@ class Writer:
     def _format_writer(self) -> Callable[..., None]:
         if self.destination.format == "parquet":
             return functools.partial(write_parquet, declared=self.column_types or {})
+        if self.destination.format == "xlsx":
+            return functools.partial(write_xlsx, labels=self.labels or {})
         if delimiter := self.destination.delimiter:
             return functools.partial(
                 _formats.write_csv, delimiter=delimiter, guard_formulas=self.guard_formulas

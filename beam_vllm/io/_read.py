@@ -33,7 +33,7 @@ from beam_vllm._core import (
     set_to,
     setting,
 )
-from beam_vllm.io._csv import read_csv
+from beam_vllm.io._csv import Dialect, csv_dialect, read_csv
 from beam_vllm.io._documents import read_document, read_pages
 from beam_vllm.io._formats import drop_old_failure
 from beam_vllm.io._input import (
@@ -48,7 +48,7 @@ from beam_vllm.io._input import (
     unreadable,
 )
 from beam_vllm.io._json import has_one_value_per_line, read_json, read_json_lines, unpack_table
-from beam_vllm.io._output import FAILED_SUFFIX
+from beam_vllm.io._output import CORRECTIONS_SUFFIX, FAILED_SUFFIX
 from beam_vllm.io._parquet import parquet_types, read_parquet, row_group_sizes
 from beam_vllm.io._stats import LinePosition
 from beam_vllm.io._workbook import read_workbook
@@ -72,7 +72,18 @@ _HEAD_FILES, _HEAD_ROWS = 10, 1000
 _LONGEST_LINE_BYTES = 8 << 20
 
 
-def without_notes(files: Sequence[str], settings: ReadSettings) -> list[str]:
+def with_rows(files: Sequence[str], settings: ReadSettings) -> list[str]:
+    """Returns the files of an input, less notes and a job's corrections, which it names."""
+    corrections = [path for path in files if path.endswith(CORRECTIONS_SUFFIX)]
+    if corrections:
+        reason = f"a file named *{CORRECTIONS_SUFFIX} holds a job's corrections"
+        if len(corrections) == len(files):
+            raise InputError(f"{files[0]} is no input: {reason}. If it has rows, rename it.")
+        IO_LOG.warning(f"Leaving out {', '.join(corrections[:_NOTES_NAMED])}: {reason}.")
+    return _without_notes([path for path in files if path not in corrections], settings)
+
+
+def _without_notes(files: Sequence[str], settings: ReadSettings) -> list[str]:
     """Leaves out notes such as README.md, if the input has tables, and names them in a warning."""
     notes = [path for path in files if _NOTE.search(path)]
     kinds = {FORMAT_OF_EXTENSION.get(extension(path), "text") for path in files}
@@ -118,6 +129,12 @@ def format_of(path: str, settings: ReadSettings) -> str:
         f"The name of {path} does not tell its format. Set {setting('input_format')} to one of "
         f"{', '.join(INPUT_FORMATS)}."
     )
+
+
+def dialect_of(path: str, settings: ReadSettings) -> Dialect | None:
+    """Returns how a CSV or TSV file is written, or None for any other format."""
+    kind = format_of(path, settings)
+    return csv_dialect(path, settings, is_tsv=kind == "tsv") if kind in ("csv", "tsv") else None
 
 
 def read_file(path: str, settings: ReadSettings, file_number: int = 0) -> Iterator[Row | Failure]:
@@ -213,7 +230,7 @@ class Input:
     limit: int | None
 
     def __post_init__(self) -> None:
-        self.files = without_notes(self.files, self.settings)
+        self.files = with_rows(self.files, self.settings)
         self.settings, self._converted = settings_for(self.files, self.settings), _Converted()
 
     def items(self) -> Iterator[Row | Failure]:

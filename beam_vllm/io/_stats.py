@@ -8,14 +8,23 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from beam_vllm._core import FIELD, Json, Layout, Record, free_names, to_text
+from beam_vllm._core import (
+    CONFIRMED,
+    FIELD,
+    Json,
+    Layout,
+    Record,
+    free_names,
+    in_column_order,
+    to_text,
+)
 
 ANSWER_COLUMNS = ("answer", "finish_reason", "prompt_tokens", "completion_tokens")
 ERROR_COLUMNS = ("error_kind", "error")
-_LAST_COLUMNS = ("answered_by",)
 _EXACT_IN_FLOAT = 2**53
 _PLAIN_KINDS = (str, int, float, bool, bytes, datetime.date, datetime.datetime, datetime.time)
 _MOST_LABELS = 2000
+_DETAILED_TOTALS = ("guarded", "kept", "paid_tokens", "unmarked_changes")
 
 
 class LinePosition(tuple[int, int]):
@@ -50,6 +59,7 @@ class Stats:
     # The position and the message of the first row of each status but "answered".
     first_problems: dict[str, tuple[tuple[int, int], str]] = dataclasses.field(default_factory=dict)
     all_rows: bool = False  # Failed and unsure rows stay in the table, which has columns for why.
+    has_marks: bool = False  # The table has an empty column in which a person can mark rows.
 
     @classmethod
     def of(cls, records: Iterable[Record], layout: Layout) -> Self:
@@ -65,6 +75,7 @@ class Stats:
             self.layout = record.layout
         totals[record.status] += 1
         totals["cut_off"] += record.cut_off
+        totals["unmarked_changes"] += record.differs_from_copy
         totals["paid_tokens"] += sum(record.paid_tokens)
         if problem := record.problem:
             where = f"{problem.file}, line {problem.line}: " if problem.file else ""
@@ -123,7 +134,7 @@ class Stats:
         ]
         share = self.totals["label_share_ppm"] / 1e6 / classified if classified else None
         return self.summary() | {
-            **{name: self.totals[name] for name in ("guarded", "kept", "paid_tokens")},
+            **{name: self.totals[name] for name in _DETAILED_TOTALS},
             "sources": dict(self.sources),
             "confidences": sorted(self.confidences.items()),
             "label_share": share,
@@ -160,9 +171,10 @@ class Stats:
     def added_names(self, also_taken: Iterable[str] = ()) -> dict[str, str]:
         """Each added column's name, by key. Every view of the records takes its names from here."""
         keys = _in_order(self.added) if self.answers else [*(self.layout.types or ANSWER_COLUMNS)]
-        keys.sort(key=lambda key: key in _LAST_COLUMNS)
         keys.extend(ERROR_COLUMNS if self.all_rows else ())
-        return free_names(keys, [*self.cells, *also_taken], self.layout.answer_column)
+        keys.extend([CONFIRMED] if self.has_marks else ())
+        taken = [*self.cells, *also_taken]
+        return free_names(in_column_order(keys), taken, self.layout.answer_column)
 
 
 def whole_row(record: Record, names: Mapping[str, str]) -> Json:
@@ -170,7 +182,8 @@ def whole_row(record: Record, names: Mapping[str, str]) -> Json:
     if "error" in names or "answered_by" in names:  # Such rows differ in the columns they have.
         added = with_errors(record)
         return record.cells | {name: added.get(key) for key, name in names.items()}
-    return record.cells | {names[key]: value for key, value in record.added.items()}
+    added = record.added
+    return record.cells | {name: added[key] for key, name in names.items() if key in added}
 
 
 def with_errors(record: Record) -> Json:

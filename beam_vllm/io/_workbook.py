@@ -14,9 +14,9 @@ from typing import Any
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from beam_vllm._core import IO_LOG, Failure, InputError, Row, columns_like, setting, to_text
-from beam_vllm.io._formats import continued
 from beam_vllm.io._header import SAMPLE_ROWS, Record, column_names, find_header, unclear_header
 from beam_vllm.io._input import ReadSettings, open_input
+from beam_vllm.io._xlsx import continued
 
 # calamine holds a whole sheet in memory, with its empty cells.
 MAX_WORKBOOK_BYTES = 250_000_000

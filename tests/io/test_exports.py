@@ -19,7 +19,7 @@ import xlwt
 from beam_vllm import ConfigError
 from beam_vllm._core import Layout, Record
 from beam_vllm._tables.schema_types import arrow_type, conform
-from beam_vllm.io import ReadRows, ReadSettings, Stats, WriteRows, _formats, read_file
+from beam_vllm.io import ReadRows, ReadSettings, Stats, WriteRows, _formats, _xlsx, read_file
 from tests.io.test_read_rows import read
 from tests.io.test_read_sources import ods_of, save
 from tests.io.test_write_rows import row, write
@@ -231,21 +231,21 @@ def test_a_workbook_has_typed_cells_and_loses_no_text():
         {"x": "😀" * 20_000, "n": None, "at": None, "day": None, "ok": None},
         {"x": "<r>007</r>\r\n", "n": None, "at": None, "day": None, "ok": None},
     ]
-    written("a.xlsx", _formats.write_xlsx, rows)
+    written("a.xlsx", _xlsx.write_xlsx, rows, {})
     assert rows_of("a.xlsx", input_format="xlsx") == rows
     sheet = openpyxl.load_workbook("a.xlsx").active
     assert (sheet.freeze_panes, sheet["A2"].data_type) == ("A2", "s")
     assert max(len(str(cell).encode("utf-16-le")) for row in sheet.values for cell in row) < 2**16
 
     exact = [2**62, decimal.Decimal("0.1234567890123456"), decimal.Decimal("12.50")]
-    written("a.xlsx", _formats.write_xlsx, [{"n": n} for n in exact])
+    written("a.xlsx", _xlsx.write_xlsx, [{"n": n} for n in exact], {})
     assert [row["n"] for row in rows_of("a.xlsx")] == [str(2**62), "0.1234567890123456", 12.5]
 
 
 def test_more_rows_than_a_sheet_holds_are_refused():
-    _formats.check_xlsx_size(1_048_575)
+    _xlsx.check_xlsx_size(1_048_575)
     with pytest.raises(ConfigError, match="1,048,576 rows"):
-        _formats.check_xlsx_size(1_048_576)
+        _xlsx.check_xlsx_size(1_048_576)
 
 
 def test_dates_times_and_decimals_of_a_schema_are_typed():

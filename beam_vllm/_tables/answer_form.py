@@ -1,0 +1,253 @@
+"""The form of a job's answers, and how an answer that a person gave is read and checked."""
+
+import decimal
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from beam_vllm._core import FIELD, Json, Row, brief, describe, free_names, jsonable, to_text
+from beam_vllm._tables.columns import field_paths
+from beam_vllm._tables.given_tables import GivenTable, comparable, numbered
+from beam_vllm._tables.schema_types import allows_null, schema_at, without_null
+from beam_vllm._tables.typed_values import ColumnSurvey, ValueType, is_blank, read_value
+from beam_vllm._tasks import Constraint, as_the_model_writes, misfit
+
+# The names that lead to a field. The path of the whole answer is empty.
+Path = tuple[str, ...]
+
+
+class AnswerForm:
+    """What a job's answers must be like.
+
+    Args:
+        schema: That of the answers as they are written, if they have one.
+        labels: The answers allowed, if there is such a list.
+        constraint: What a model's answer must fit.
+        answer_column: The user's name for the answer, which starts its fields' columns too.
+        is_open: Whether they come from a program, with fields that are not known beforehand.
+
+    Attributes:
+        paths: Those of the values that get a column each.
+    """
+
+    def __init__(
+        self,
+        schema: Json | None,
+        labels: Sequence[str],
+        constraint: Constraint | None,
+        answer_column: str,
+        *,
+        is_open: bool = False,
+    ) -> None:
+        self.is_open = is_open
+        self.schema, self._labels, self._constraint = schema, labels, constraint
+        self.paths: list[Path] = field_paths(schema) or [()]
+        self._answer_column = answer_column
+        self._types = {path: self._type_at(path) for path in [(), *self.paths]}
+
+    def _type_at(self, path: Path) -> ValueType:
+        if self.schema:
+            return ValueType.of_schema(schema_at(self.schema, path), self.schema)
+        return ValueType("text", self._labels)
+
+    def labels_by_key(self) -> dict[str, list[Any]]:
+        """Returns the labels of each answer column that has any, by the column's key."""
+        types = ((path, self._types[path]) for path in self.paths)
+        return {_key(path): list(type_.labels) for path, type_ in types if type_.labels}
+
+    def names(self, *, is_prefixed: bool = True) -> dict[Path, str]:
+        """Returns the column of each field and of the whole answer, if no input column has it."""
+        prefix = self._answer_column if is_prefixed else ""
+        return {path: free_names([_key(path)], (), prefix)[_key(path)] for path in self._types}
+
+    def columns_in(
+        self, columns: Iterable[str], *, is_copy: bool, is_prefixed: bool = True
+    ) -> dict[Path, str]:
+        """Returns those of a table's columns that are named like the fields, or else the answer.
+
+        In a copy of an output, ours is `answer_2` if the input had an `answer` too.
+        """
+        names, columns, found = self.names(is_prefixed=is_prefixed), list(columns), {}
+        for path, name in names.items():
+            others = {*names.values()} - {name}
+            if like := [one for one in numbered(name, columns) if one not in others]:
+                found[path] = like[-1 if is_copy else 0]
+        return {path: name for path, name in found.items() if path} or found
+
+    def values_of(self, answer: Any) -> dict[Path, Any]:
+        """Returns the values that an answer has, by their paths.
+
+        Raises ValueError if it has a field that the schema lacks.
+        """
+        return self._values_below((), answer)
+
+    def is_whole(self, answer: Any) -> bool:
+        """Whether an answer leaves no field to the model."""
+        try:
+            return not self.is_open and len(self.values_of(answer)) == len(self.paths)
+        except ValueError:
+            return False
+
+    def merged(self, earlier: Any, later: Any, path: Path = ()) -> Any:
+        """Returns the later answer, with the earlier one's values in the fields that it lacks."""
+        if self.is_open and isinstance(later, dict):
+            if not isinstance(
+                earlier, dict
+            ):  # The program gives one value, in the column `answer`.
+                return (
+                    later.get("answer", later) if earlier is not None or len(later) == 1 else later
+                )
+            # A table has made text of the values, so one that is the same keeps its type.
+            changed = (k for k in later if comparable(later[k]) != comparable(earlier.get(k)))
+            return earlier | {name: later[name] for name in changed}
+        if path in self.paths or not (isinstance(earlier, dict) and isinstance(later, dict)):
+            return later
+        return earlier | {
+            name: self.merged(earlier.get(name), item, (*path, name))
+            for name, item in later.items()
+        }
+
+    def _values_below(self, path: Path, value: Any) -> dict[Path, Any]:
+        below = [one for one in self.paths if one[: len(path)] == path]
+        if not below:
+            raise ValueError(f"the schema has no field {'.'.join(path)!r}.")
+        if value is None or below == [path]:
+            return dict.fromkeys(below, value)
+        if not isinstance(value, dict):
+            raise ValueError(f"{brief(value)} does not fit the schema, which asks for fields.")
+        parts = (self._values_below((*path, name), item) for name, item in value.items())
+        return {path: item for part in parts for path, item in part.items()}
+
+    def checked(self, answer: Any) -> Any:
+        """Returns a whole answer as the model would have had to give it, or raises ValueError."""
+        if self._labels and not self.schema:
+            return read_value(to_text(answer), self._types[()], ColumnSurvey())
+        if self.schema:
+            answer = _without_blanks(answer, self.schema, self.schema)
+        if self._constraint is None:
+            return answer
+        try:
+            return jsonable(self._constraint.parse(json.dumps(answer) if self.schema else answer))
+        except Exception as error:  # A model's own validators may raise anything.
+            reason = " ".join(describe(error).split())[:300]
+            raise ValueError(f"the answer does not fit its form: {reason}") from None
+
+    def checked_part(self, answer: Any) -> Any:
+        """Like `checked`, but the answer may lack fields, and any field may have no value."""
+        values, schema = self.values_of(answer), self.schema
+        if not (schema or self.is_open or isinstance(answer, str | None)):
+            raise ValueError(f"{brief(answer)} is not text, as this job's answers are.")
+        if self.is_whole(answer) and not self.has_gaps(answer) and (self._constraint or not schema):
+            return self.checked(answer)
+        for path, value in values.items():
+            if (
+                schema
+                and value is not None
+                and (why := misfit(value, schema_at(schema, path), schema))
+            ):
+                raise ValueError(f"the answer does not fit its form: {'.'.join(path)}: {why}")
+        return answer
+
+    def has_gaps(self, answer: Any) -> bool:
+        """Whether it has no value in a place where the model must give one."""
+        return any(map(self._is_gap, self.values_of(answer).items()))
+
+    def _is_gap(self, field: tuple[Path, Any]) -> bool:
+        return field[1] is None and not (self.schema and allows_null(self.schema, field[0]))
+
+    def written(self, answer: Any) -> str:
+        """Returns a checked answer as the model should write it."""
+        if self._constraint and self._constraint.kind == "json":
+            return as_the_model_writes(answer, self._constraint.value)
+        return to_text(answer)
+
+    def value_at(self, path: Path, cell: Any, column: ColumnSurvey, *, is_exact: bool) -> Any:
+        """Reads one field's cell. Unless `is_exact`, a line of text loses its stray spaces."""
+        if (type_ := self._types.get(path)) is None:  # A program's field has no known type.
+            return None if is_blank(cell) else jsonable(cell)
+        value = read_value(cell, type_, column)
+        if value is None:
+            return [] if type_.is_list and self._is_gap((path, None)) else None
+        if self.schema and isinstance(value, str) and not (is_exact or "\n" in value):
+            value = value if type_.labels else value.strip()
+        return _as_json(value, schema_at(self.schema, path), self.schema) if self.schema else value
+
+
+class AnswerReader:
+    """Reads the answers in one table.
+
+    Args:
+        columns: The table's column for each field that it has.
+        is_exact: Whether its rows count as they stand, as marked ones do.
+    """
+
+    def __init__(
+        self, form: AnswerForm, table: GivenTable, columns: Mapping[Path, str], *, is_exact: bool
+    ) -> None:
+        self._form, self.columns, self._is_exact = form, columns, is_exact
+        self._surveys = {p: ColumnSurvey(has_semicolons=table.has_semicolons) for p in columns}
+        for row in table.rows() if form.schema else ():
+            for path, name in columns.items():
+                self._surveys[path].add(row.get(name))
+
+    def has_answer(self, row: Row) -> bool:
+        return not all(is_blank(row.get(name)) for name in self.columns.values())
+
+    def read(self, row: Row) -> Any:
+        """Returns the answer, with the fields that the row has. Raises ValueError."""
+        answer: Json = {}
+        for path, name in self.columns.items():
+            if path and name not in row:  # A dict or a line of JSON may leave a field out.
+                continue
+            try:
+                value = self._form.value_at(
+                    path, row.get(name), self._surveys[path], is_exact=self._is_exact
+                )
+            except ValueError as error:
+                reason = f"the answer does not fit its form: {name}: {error}" if path else error
+                raise ValueError(reason) from None
+            if not path:
+                return value
+            parent = answer
+            for step in path[:-1]:
+                parent = parent.setdefault(step, {})
+            parent[path[-1]] = value
+        return answer
+
+
+def _key(path: Path) -> str:
+    return FIELD + ".".join(path) if path else "answer"
+
+
+def _as_json(value: Any, schema: Json, root: Json) -> Any:
+    """Gives a number the JSON type that its schema names. An exact decimal is text there."""
+    if isinstance(value, list):
+        return [_as_json(item, without_null(schema.get("items"), root), root) for item in value]
+    if schema.get("type") == "string" and type(value) in (int, decimal.Decimal):
+        return str(value)
+    if isinstance(value, decimal.Decimal):
+        is_whole = schema.get("type") == "integer" and value == value.to_integral_value()
+        return int(value) if is_whole else float(value)
+    return value
+
+
+def _without_blanks(value: Any, schema: Any, root: Json) -> Any:
+    """Makes a missing value null where the schema allows that, and else leaves it out or empty."""
+    fields = (whole := without_null(schema, root)).get("properties")
+    if not (fields and isinstance(value, dict)):
+        return value
+    filled: Json = {}
+    for name, item in value.items():
+        field = fields.get(name)
+        if isinstance(item, dict) and _is_empty(item) and allows_null(field):
+            filled[name] = None
+        elif item is not None or allows_null(field):
+            filled[name] = _without_blanks(item, field, root)
+        elif name in whole.get("required", ()):
+            empty: Json = {"string": "", "array": []}
+            filled[name] = empty.get(str(without_null(field, root).get("type")))
+    return filled
+
+
+def _is_empty(value: Any) -> bool:
+    return all(map(_is_empty, value.values())) if isinstance(value, dict) else value in (None, [])

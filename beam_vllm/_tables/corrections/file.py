@@ -1,0 +1,55 @@
+"""`NAME.corrections.jsonl`, in which an output's corrections add up. See docs/checkpoints.md."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from beam_vllm._core import InputError, Json, Row, create_plain, exists, to_json
+from beam_vllm._tables.given_tables import GivenTable
+from beam_vllm.io import read_text
+
+VALUES = ("answer", "vote")  # The keys of the output's columns that a person can correct.
+
+
+class Correction(NamedTuple):
+    """What a person gave as the answer of the rows that have these `cells`."""
+
+    cells: Json
+    values: Json  # By the keys in VALUES. A schema's answer may lack fields.
+    sample: int | None = None  # With None, it is for each of a row's samples.
+    repeat: int | None = None  # Which of several equal rows it is for, from 0. None is for all.
+    is_unique: bool = False  # No other row asked the same when it was made.
+    place: str = ""  # Its file and line, for messages.
+
+    def line(self) -> bytes:
+        which = {"sample": self.sample, "repeat": self.repeat, "unique": self.is_unique or None}
+        given = {name: value for name, value in which.items() if value is not None}
+        return to_json({**self.values, "row": self.cells, **given}) + b"\n"
+
+
+def read_corrections(path: str) -> list[Correction]:
+    """Returns a file's corrections, the oldest first. A missing file has none."""
+    if not exists(path):
+        return []
+    table = GivenTable(path, path)
+    return [_correction(row, table.place_of(row)) for row in table.rows()]
+
+
+def _correction(line: Row, place: str) -> Correction:
+    cells, numbers = line.get("row"), (line.get("sample"), line.get("repeat"))
+    values = {key: line[key] for key in VALUES if key in line}
+    are_counts = all(one is None or (type(one) is int and one >= 0) for one in numbers)
+    if not (isinstance(cells, dict) and cells and values and are_counts):
+        raise InputError(
+            f"{place} is not a correction such as "
+            '{"answer": "yes", "row": {"id": 7}}. Mend the line, or delete it.'
+        )
+    return Correction(cells, values, *numbers, bool(line.get("unique")), place)
+
+
+def write_with(corrections: Iterable[Correction], path: str, draft: str) -> None:
+    """Writes a draft with the lines of the file at `path` as they are, and then the new ones."""
+    earlier = read_text(path).rstrip() if exists(path) else ""
+    with create_plain(draft) as file:
+        file.write(f"{earlier}\n".encode() if earlier else b"")
+        for correction in corrections:
+            file.write(correction.line())

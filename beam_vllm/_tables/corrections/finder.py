@@ -1,0 +1,124 @@
+"""Finds the rows that corrections are for, in an input that may have changed since."""
+
+import bisect
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from beam_vllm._core import (
+    LOG,
+    Row,
+    columns_like,
+    jsonable,
+)
+from beam_vllm._job import FirstPaths
+from beam_vllm._tables.corrections.file import Correction
+from beam_vllm._tables.corrections.review import Items, Settled
+from beam_vllm._tables.corrections.search import RowSearch
+from beam_vllm._tables.job import TableJob
+from beam_vllm._tables.scan import Scan
+from beam_vllm._tables.templates import parents_of
+
+Origin = Literal["stored", "migrated", "given"]
+
+
+class _Search(NamedTuple):
+    """One correction, and the lists that the pass over the input fills for it."""
+
+    origin: Origin
+    correction: Correction
+    rows: list[Row]  # Those with its cells, as far as the input still has their columns.
+    asking_the_same: list[Row]  # Those that share with it the cells that the prompt reads.
+    is_intact: bool  # The input still has all its columns.
+    settled: Settled | None = None  # What it was made from, if it is new.
+
+
+class CorrectionFinder:
+    """Finds the rows of all the corrections in one pass over the input."""
+
+    def __init__(self, job: TableJob, scan: Scan, *, is_whole: bool) -> None:
+        self._columns, self._is_whole = scan.column_names, is_whole
+        self._first_paths: FirstPaths = scan.first_paths
+        self._search, self._needs_rows = RowSearch(scan.first_paths), bool(job.student)
+        fields = job.builder.question_fields(self._columns)
+        named = (one for field in fields for one in (field, *parents_of(field)))
+        self._asked = {column for name in named for column in columns_like(name, self._columns)}
+        self._searches: list[_Search] = []
+
+    def add(self, corrections: Iterable[Correction | Settled], origin: Origin) -> None:
+        seen = set()
+        for one in corrections:
+            if isinstance(one, Correction):
+                self._searches.append(self._search_for(one, origin))
+                continue
+            # The cells that the prompt reads are kept too, since the answer is about those.
+            cells = self._first_paths.row(one.row)
+            names = [name for name in self._columns if name in self._asked or name in one.columns]
+            correction = Correction(
+                {name: jsonable(dict.get(cells, name)) for name in names},
+                one.values,
+                one.row.sample if one.by_sample else None,
+                place=one.place,
+            )
+            search = self._search_for(correction, origin)._replace(settled=one)
+            if not (one.is_for_equal_rows and id(search.rows) in seen):
+                self._searches.append(search)
+            seen.add(id(search.rows))
+
+    def _search_for(self, correction: Correction, origin: Origin) -> _Search:
+        def rows_with(names: Collection[str], sample: int | None) -> list[Row]:
+            cells = {name: correction.cells[name] for name in names}
+            return (
+                self._search.rows_with(cells, sample, with_cells=self._needs_rows) if names else []
+            )
+
+        left = [name for name in correction.cells if name in self._columns]
+        has_question = self._asked <= {*left}
+        is_intact = len(left) == len(correction.cells)
+        return _Search(
+            origin,
+            correction,
+            rows_with(left if is_intact or has_question else (), correction.sample),
+            rows_with(self._asked if has_question else (), correction.sample),
+            is_intact,
+        )
+
+    def found(self, items: Items) -> Iterator[tuple[Origin, Correction, list[Row]]]:
+        """Gives each correction that has rows in the input, in the order in which they came."""
+        self._search.run(items())
+        unused = []
+        for search in self._searches:
+            correction = self._completed(search) if search.settled else search.correction
+            if rows := self._rows_of(correction, search):
+                yield search.origin, correction, rows
+            else:
+                unused.append(correction.place)
+        if unused and self._is_whole:
+            LOG.warning(
+                f"{len(unused):,} corrections are not used, as no row of the input has their cells "
+                f"now. The first: {unused[0]}."
+            )
+
+    def _completed(self, search: _Search) -> Correction:
+        """Adds what tells a newly settled row from the others, should the input change."""
+        assert search.settled
+        correction = search.correction._replace(
+            is_unique=self._is_whole and self._is_one_row(search.asking_the_same)
+        )
+        if search.settled.is_for_equal_rows or len(search.rows) == 1:
+            return correction
+        at = search.settled.row.position
+        repeat = bisect.bisect_left(search.rows, at, key=lambda row: row.position)
+        return correction._replace(repeat=repeat)
+
+    def _rows_of(self, correction: Correction, search: _Search) -> list[Row]:
+        """The rows with its cells. If other columns have changed, there must be no doubt."""
+        rows, repeat = search.rows, correction.repeat
+        if rows and (search.is_intact or self._is_one_row(rows)):
+            return rows if repeat is None else rows[repeat : repeat + 1]
+        rows = search.asking_the_same
+        return rows if correction.is_unique and self._is_whole and self._is_one_row(rows) else []
+
+    @staticmethod
+    def _is_one_row(rows: Sequence[Row]) -> bool:
+        """Whether these are one row of the input, or the samples of one."""
+        return bool(rows) and len(rows) == (rows[-1].sample or 0) - (rows[0].sample or 0) + 1

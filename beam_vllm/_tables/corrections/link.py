@@ -1,0 +1,177 @@
+"""A job's corrections: which row has which, and how it takes the place of the model's answer."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from beam_vllm._core import (
+    ConfigError,
+    Json,
+    Record,
+    Row,
+    RowFault,
+    setting,
+    to_json,
+)
+from beam_vllm._tables.columns import CORRECTIONS
+from beam_vllm._tables.corrections.file import Correction, read_corrections
+from beam_vllm._tables.corrections.finder import CorrectionFinder, Origin
+from beam_vllm._tables.corrections.review import Items, Position, Review, Settled
+from beam_vllm._tables.given_tables import comparable, refuse_rows, tables_in
+from beam_vllm._tables.job import TableJob
+from beam_vllm._tables.scan import Scan
+from beam_vllm.io import CORRECTIONS_SUFFIX
+
+
+class Corrections:
+    """A link of the chain. Building it checks every correction, and finds its rows.
+
+    Args:
+        given: The tables of this run, if it has any. A later one wins.
+        items: Gives the input's rows, with one for each sample.
+        is_whole: Whether those are all the rows.
+        stored: The corrections that the output has had so far.
+        migrated: Those that an earlier release kept in the job's records.
+
+    Attributes:
+        new: What must be added to the stored ones.
+        whole: The positions of the rows that need no model.
+        lessons: Those rows with their answers, if the job has a student to learn from them.
+    """
+
+    def __init__(
+        self,
+        given: Any,
+        job: TableJob,
+        scan: Scan,
+        items: Items,
+        *,
+        is_whole: bool = True,
+        stored: Sequence[Correction] = (),
+        migrated: Sequence[Settled] = (),
+    ) -> None:
+        if job.is_batch or job.columns.task in ("embeddings", "rerank"):
+            if given is not None:
+                raise ConfigError(
+                    f"{setting('corrections')} needs answers that a person can write."
+                )
+            raise ConfigError(
+                f"{(stored or migrated)[0].place} corrects another job's answers. Give the output "
+                "another name."
+            )
+        self._columns, self._form = job.columns, job.form
+        self._unmarked: dict[Position, Json | None] = {}
+        finder = CorrectionFinder(job, scan, is_whole=is_whole)
+        finder.add(stored, "stored")
+        finder.add(migrated, "migrated")
+        for source in () if given is None else tables_in(given, setting("corrections")):
+            if isinstance(path := source[0], str) and path.endswith(CORRECTIONS_SUFFIX):
+                finder.add(read_corrections(path), "given")
+                continue
+            review = Review(source, job, scan.column_names, items, is_whole=is_whole)
+            finder.add(review.settled, "given")
+            self._unmarked |= review.unmarked
+        rows = self._add_up(finder.found(items))
+        self._check(job)
+        self.whole = {at for at, values in self._values.items() if self._is_whole(values)}
+        self.lessons = [
+            (rows[at], self._values[at]["answer"]) for at in sorted(self.whole) if job.student
+        ]
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def _add_up(self, found: Iterable[tuple[Origin, Correction, list[Row]]]) -> dict[Position, Row]:
+        """Gives each row what its corrections come to, where a later one wins."""
+        self._values: dict[Position, Json] = {}
+        self._places: dict[Position, tuple[str, ...]] = {}
+        rows_at: dict[Position, Row] = {}
+        # What the given tables repeat of the stored corrections is not stored again.
+        given: list[tuple[Correction, list[Row]]] = []
+        self.new: list[Correction] = []
+        before: dict[Position, Json | None] = {}
+        for origin, correction, rows in found:
+            if origin == "migrated" and any(row.position in self._values for row in rows):
+                continue  # An interrupted run has moved it already.
+            self.new += [correction] if origin == "migrated" else []
+            given += [(correction, rows)] if origin == "given" else []
+            for row in rows:
+                earlier = self._values.get(at := row.position)
+                if origin == "given":
+                    before.setdefault(at, earlier)
+                if earlier is None or self._is_whole(correction.values):
+                    earlier, self._places[at] = {}, ()
+                self._values[at], rows_at[at] = self._merged(earlier, correction.values), row
+                self._places[at] += (correction.place,)
+        for correction, rows in given:
+            if any(before[row.position] != self._values[row.position] for row in rows):
+                self.new.append(correction)
+        return rows_at
+
+    def _check(self, job: TableJob) -> None:
+        problems: list[str] = []
+        checked: dict[bytes, Json] = {}
+        for at, places in self._places.items():
+            try:
+                if (key := to_json(self._values[at])) not in checked:
+                    checked[key] = job.checked_correction(self._values[at])
+                self._values[at] = checked[key]
+            except (ValueError, RowFault) as error:
+                problems.append(f"{' with '.join(places)}: {getattr(error, 'message', error)}")
+        refuse_rows("the corrections", problems)
+        self._places.clear()
+
+    def _is_whole(self, values: Json) -> bool:
+        return "answer" in values and self._form.is_whole(values["answer"])
+
+    def _merged(self, earlier: Json, later: Json) -> Json:
+        merged = earlier | later
+        if "answer" in earlier and "answer" in later:
+            merged["answer"] = self._form.merged(earlier["answer"], later["answer"])
+        return merged
+
+    def settle(self, row: Row) -> Record | Row:
+        """Settles a row that needs no model."""
+        return self._record(row, row.earlier) if row.position in self.whole else row
+
+    def applied(self, record: Record) -> Record:
+        """Returns a row's last record with the person's values in it."""
+        if record.answered_by == CORRECTIONS:
+            return record
+        if (values := self._values.get(record.position)) is None:
+            is_unmarked = record.position in self._unmarked
+            return (
+                record._replace(differs_from_copy=self._differs(record)) if is_unmarked else record
+            )
+        if record.answer is None:
+            # Nothing says which fields a program would have given, so the person's must do.
+            can_stand = self._form.is_open and "answer" in values
+            return self._record(record.element, None) if can_stand else record
+        if record.position in self.whole:
+            return self._record(record.element, record)
+        answer = self._merged(record.answer, values)
+        paths = self._form.values_of(values["answer"]) if "answer" in values else ()
+        corrected = self._columns.corrected(record.element, answer, paths)
+        return corrected._replace(paid_tokens=record.paid_tokens, replaced=_detached(record))
+
+    def _record(self, row: Row, own: Record | None) -> Record:
+        values = self._merged({"answer": None}, self._values[row.position])
+        record = self._columns.corrected(row, values)
+        return record._replace(replaced=_detached(own) if own and own.answer else None)
+
+    def _differs(self, record: Record) -> bool:
+        """Whether a reviewed copy has another answer than this run for a row with no mark."""
+        if (values := self._unmarked[record.position]) is None or record.answer is None:
+            return True
+        own = {key: record.answer.get(key) for key in values}
+        return comparable(self._merged(own, values)) != comparable(own)
+
+
+def unmarked_warning(count: int) -> str:
+    return (
+        f"{count:,} unmarked rows of {setting('corrections')} differ from this run's answers, and "
+        "were not used. If you changed them, put an x in their column `confirmed`."
+    )
+
+
+def _detached(record: Record) -> Record:
+    return record._replace(element=None, cells={}, added={})

@@ -1,0 +1,189 @@
+"""Reads a table of corrections, and finds the input's rows that its settled rows are about."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from beam_vllm._core import (
+    ConfigError,
+    Failure,
+    Json,
+    Row,
+    RowFault,
+    brief,
+    cell_text,
+    free_names,
+    setting,
+)
+from beam_vllm._tables.answer_form import AnswerForm, AnswerReader, Path
+from beam_vllm._tables.corrections.search import RowSearch, why_unmatched
+from beam_vllm._tables.given_tables import (
+    GivenTable,
+    comparable,
+    is_output_column,
+    numbered,
+    refuse_rows,
+    shared_columns,
+)
+from beam_vllm._tables.job import TableJob
+from beam_vllm._tables.typed_values import is_blank
+
+Items = Callable[[], Iterable[Row | Failure]]
+Position = tuple[int, int]
+
+
+class Settled(NamedTuple):
+    """An input row, and the answer that a person gave it."""
+
+    row: Row
+    values: Json  # As a `Correction` has them.
+    columns: Sequence[str]  # Those by which the person named the row.
+    by_sample: bool
+    is_for_equal_rows: bool  # Otherwise it is for this one of the rows that have those cells.
+    place: str
+
+
+class _Line(NamedTuple):
+    """One row of the table."""
+
+    place: str
+    values: Json | None  # None if they cannot be read.
+    cells: Json | None  # Those that it shares with the input. None unless it is settled.
+
+
+class Review:
+    """One table. Building it checks its answers, and matches its rows with the input's.
+
+    Args:
+        source: The table, and what messages call it.
+        columns: The input's.
+        is_whole: Whether `items` gives all the rows, so that every settled row must match one.
+
+    Attributes:
+        settled: The rows that the table settles.
+        unmarked: What it has for its other rows, if it has marks. It is None where unreadable.
+    """
+
+    def __init__(
+        self,
+        source: tuple[Any, str],
+        job: TableJob,
+        columns: Sequence[str],
+        items: Items,
+        *,
+        is_whole: bool,
+    ) -> None:
+        self._job, self._columns, form = job, columns, job.form
+        header_has = columns if form.is_open else [*form.names().values(), "vote"]
+        self._table = GivenTable(*source, one_of=header_has, flags=job.read_settings)
+        self._shared = shared_columns(columns, self._table.columns)
+        self.settled: list[Settled] = []
+        self.unmarked: dict[Position, Json | None] = {}
+        if not self._table.columns:
+            return
+        if not self._shared:
+            raise ConfigError(
+                f"{self._table.name} has none of the input's columns, by which the rows of "
+                f"{setting('corrections')} are matched. Keep at least one of {brief([*columns])}."
+            )
+        self._find_columns(form)
+        problems: list[str] = []
+        search, groups = RowSearch(), dict[int, tuple[list[_Line], list[Row]]]()
+        for line, rows in self._lines(search, problems):
+            groups.setdefault(id(rows), ([], rows))[0].append(line)
+        search.run(items())
+        for lines, rows in groups.values():
+            problems += self._pair(lines, rows) if rows else ()
+        lost = [one for lines, rows in groups.values() for one in lines if one.cells and not rows]
+        if lost and is_whole:
+            reasons = why_unmatched([line.cells or {} for line in lost], items())
+            for line, reason in zip(lost, reasons, strict=True):
+                problems.append(f"{line.place} matches no row of the input: {reason}")
+        refuse_rows(self._table.name, problems)
+
+    def _find_columns(self, form: AnswerForm) -> None:
+        table, shared = self._table, [*self._shared.values()]
+        others = [name for name in table.columns if name not in shared]
+        self._has_marks = table.mark_column([*shared, *form.names().values()]) is not None
+        found = {} if form.is_open else form.columns_in(others, is_copy=self._has_marks)
+        self._is_settled = table.settled([*shared, *found.values()])
+
+        def column_for(key: str) -> str | None:
+            name = free_names([key], (), self._job.columns.layout.answer_column)[key]
+            like = [one for one in numbered(name, others) if one not in found.values()]
+            return like[-1] if like and key in self._job.columns.types else None
+
+        self._sample, self._vote = column_for("sample"), column_for("vote")
+        if form.is_open:
+            found = self._fields_of_a_program(others)
+        if not (found or self._vote):
+            needed = ", ".join(form.names()[path] for path in form.paths)
+            raise ConfigError(
+                f"{table.name} needs the answers in columns named as in the output: {needed}. "
+                f"Beside the input's, its columns are {brief(others)}."
+            )
+        self._reader = AnswerReader(form, table, found, is_exact=self._has_marks)
+
+    def _fields_of_a_program(self, others: Sequence[str]) -> dict[Path, str]:
+        """With no schema to name the fields, each column that is not otherwise ours is one."""
+        prefix = self._job.columns.layout.answer_column
+        ours = [self._sample, self._table.mark_column(self._shared.values())]
+        fields = {name.removeprefix(f"{prefix}_" if prefix else ""): name for name in others}
+        return {
+            (field,): name
+            for field, name in fields.items()
+            if not (name in ours or is_output_column(name) or numbered("error", [field]))
+        }
+
+    def _lines(self, search: RowSearch, problems: list[str]) -> Iterator[tuple[_Line, list[Row]]]:
+        """Gives each row that says something, and the list that its input rows will be in."""
+        for row in self._table.rows():
+            is_filled = self._reader.has_answer(row) or not is_blank(row.get(self._vote or ""))
+            if not (is_filled or self._has_marks):
+                continue
+            is_settled, place = self._is_settled(row), self._table.place_of(row)
+            cells = {name: dict.get(row, theirs) for name, theirs in self._shared.items()}
+            values: Json | None = {}
+            try:
+                values = self._values(row) if is_filled or is_settled else {}
+                if is_settled:
+                    self._job.checked_correction(values)
+            except (ValueError, RowFault) as error:
+                values = None
+                problems += [f"{place}: {getattr(error, 'message', error)}"] * is_settled
+            number = comparable(row.get(self._sample or ""))
+            rows = search.rows_with(
+                cells, int(number) if number.isdecimal() else None, with_cells=is_settled
+            )
+            yield _Line(place, values, cells if is_settled else None), rows
+
+    def _values(self, row: Row) -> Json:
+        values = {"answer": self._reader.read(row)} if self._reader.columns else {}
+        return values | ({"vote": cell_text(row.get(self._vote)) or None} if self._vote else {})
+
+    def _pair(self, lines: list[_Line], rows: list[Row]) -> Iterator[str]:
+        """Settles the rows that share their cells with these lines, and gives any problems."""
+        settled = [line for line in lines if line.cells and line.values is not None]
+        differing = [
+            one for one in settled if comparable(one.values) != comparable(settled[0].values)
+        ]
+        if settled and not differing and (len(rows) == 1 or all(line.cells for line in lines)):
+            line, by_sample = settled[0], self._sample is not None
+            for row in rows:
+                one = Settled(row, line.values or {}, [*self._shared], by_sample, True, line.place)
+                self.settled.append(one)
+        elif not settled or (self._has_marks and len(lines) == len(rows)):
+            # In a copy of the output, equal rows stand in the input's order.
+            for line, row in zip(lines, rows, strict=False):
+                if line.cells:
+                    one = Settled(row, line.values or {}, self._columns, True, False, line.place)
+                    self.settled.append(one)
+                elif line.values != {}:
+                    self.unmarked[row.position] = line.values
+        elif differing:
+            yield from (f"{line.place} contradicts {settled[0].place}." for line in differing)
+        else:
+            yield (
+                f"{settled[0].place} is marked, but not all the rows with the same "
+                f"{', '.join(self._shared)}, and the input has {len(rows):,} of those. Mark them "
+                "alike, or give both tables a column that tells them apart."
+            )
