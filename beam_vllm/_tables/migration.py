@@ -27,6 +27,7 @@ from beam_vllm._tables.kept import (
 from beam_vllm._tables.schema_types import TYPES_WRITTEN_AS_TEXT, allows_null, arrow_type, schema_at
 from beam_vllm.io import Destination, ReadSettings, read_file
 
+_HOW_TO_EDIT = "a run with the earlier settings moves it to a file that you can edit"
 _TEXTS = ("finish_reason", "reasoning", "answered_by", "vote")
 
 
@@ -154,7 +155,7 @@ class OldCorrections:
             for row in (item for item in items() if isinstance(item, Row)):
                 if (line := kept.line_of(row)) and line["run"] in runs:
                     values = {"answer": line["answer"].get("answer")}
-                    place = f"the earlier correction of {row.file}, line {row.line}"
+                    place = f"The correction of {row.file}, line {row.line} ({_HOW_TO_EDIT})"
                     self.settled.append(Settled(row, values, [*row], True, False, place))
             self.other_lines = [
                 one for one in kept.lines_without_rows() if decode(one)["run"] in runs

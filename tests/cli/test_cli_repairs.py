@@ -1,4 +1,4 @@
-"""A repair works from the input and the job's own records, and a person's corrections win."""
+"""A repair works from the input and the job's own records."""
 
 import itertools
 import json
@@ -13,8 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import beam_vllm
-from beam_vllm.engines import VLLM, Endpoint
+from beam_vllm.io._input import zstd
 from tests.http_server import answer, error
 from tests.support import read_jsonl, saved_text, write_jsonl
 
@@ -208,87 +207,21 @@ def test_only_labels_are_counted_as_labels(run, server):
     assert [line.split()[1] for line in err.splitlines() if line.startswith("Labels")] == ["mood:"]
 
 
-def review(source, **answers):
-    """As a person would: changes some answers of a copy, and confirms the last row."""
-    frame = pd.read_excel(source)
-    for row, value in answers.items():
-        frame.loc[int(row[1:]), "answer"] = value
-    frame["Confirmed"] = [None] * (len(frame) - 1) + ["x"]
-    frame.to_excel("reviewed.xlsx", index=False)
+def test_overwrite_ends_a_repair(asked, refused):
+    asked(JOB, status=3)
+    asked(f"{JOB} --retry_failed --model large")
+    refused(f"{JOB} --fresh")
+    assert asked(f"{JOB} --overwrite", status=3) == ["hard no"]
+    assert column("answered_by") == [None] * 4
+    refused(f"{JOB} --model large")
 
 
-@pytest.mark.parametrize("again", ["", "--runner FnApiRunner", "--output other.xlsx"])
-def test_a_reviewed_copy_of_the_workbook_settles_the_rows_that_were_changed(asked, again):
-    job = f"{LABELS} --all_rows --output all.xlsx"
-    asked(job, status=3)
-    review("all.xlsx", r0="no", r2=" Yes")
-    job += f" --checkpoint_dir elsewhere {again}" if "output" in again else f" {again}"
-    prompts = asked(f"{job} --corrections reviewed.xlsx", status=3)
-    assert ("hard no" in prompts, "unsure yes" in prompts) == (False, False)
-    for _ in range(2):
-        rows = pd.read_excel(again.split()[1] if "output" in again else "all.xlsx").fillna("")
-        assert list(rows["answer"]) == ["no", "no", "yes", "no", "yes"]
-        assert list(rows["answered_by"]) == ["corrections", "m", "corrections", "m", "corrections"]
-        assert list(rows["error_kind"]) == ["", "unsure", "", "", ""]
-        assert asked(job, status=3) == []  # They stay, with the flag or without.
-
-
-def test_an_unchanged_row_of_an_old_copy_stays_the_models_after_a_repair(asked, server):
-    job = f"{LABELS} --all_rows --output all.xlsx"
-    asked(job, status=3)
-    review("all.xlsx", r0="no")
-    scored = {"content": [{"token": "yes", "logprob": 0}]}
-    server.intercept = lambda request: answer(request, "yes", logprobs=scored)
-    asked(f"{job} --retry_failed --model large")
-    asked(f"{job} --corrections reviewed.xlsx")
-    rows = pd.read_excel("all.xlsx")
-    assert list(rows["answered_by"]) == ["corrections", "large", "large", "m", "corrections"]
-
-
-def test_a_correction_that_is_taken_back_returns_its_row_to_the_model(asked):
-    Path("fixes.csv").write_text("ID;Answer\n0;no\n2;no\n")
-    assert len(asked(f"{JOB} --corrections fixes.csv")) == 3
-    Path("fixes.csv").write_text("ID;Answer\n2;no\n")
-    assert asked(f"{JOB} --corrections fixes.csv") == ["sure yes"]
-
-
-def test_bad_corrections_are_all_named_before_the_engine_starts(run, server):
-    Path("fixes.csv").write_text("id,answer\n0,maybe\n1,yes\n1,no\n9,yes\n3,\n")
-    status, _, err = run(f"{LABELS} --corrections fixes.csv")
-    assert (status, server.requests) == (2, [])
-    for words in ("line 2: 'maybe' is none", "line 4 contradicts", "line 5 matches no row"):
-        assert words in err
-    assert (
-        "another name"
-        in run(f"{LABELS} --corrections fixes.csv --output fixes.csv --overwrite").err
-    )
-
-
-def test_run_takes_corrections_with_typed_fields(server):
-    fields = {"total": {"type": "number"}, "day": {"type": "string", "format": "date"}}
-    fields |= {"tags": {"type": "array", "items": {"enum": ["a", "b"]}}}
-    schema = {"type": "object", "properties": fields, "required": list(fields)}
-    record = {"total": 1.0, "day": "2024-01-02", "tags": ["a"]}
-    server.intercept = lambda request: answer(request, json.dumps(record))
-    chat = beam_vllm.VLLMChatModelHandler("m", engine=Endpoint(server.url, dialect=VLLM()))
-    rows = pd.DataFrame({"text": ["a", "b", "c"]})
-    first = beam_vllm.run(rows, chat, schema=schema, checkpoint_dir="saved")
-    first.to_csv("copy.csv", index=False)
-    copy = pd.read_csv("copy.csv", dtype=str)
-    copy.loc[1, ["total", "tags"]] = ["1,234.50", "A, b"]
-    server.requests.clear()
-    done = beam_vllm.run(rows, chat, schema=schema, checkpoint_dir="saved", corrections=copy)
-    assert (list(done["total"]), done["tags"][1], server.requests) == (
-        [1, 1234.5, 1],
-        ["a", "b"],
-        [],
-    )
-    assert list(done["answered_by"]) == ["m", "corrections", "m"]
-    with pytest.raises(beam_vllm.ConfigError, match="checkpoint_dir"):
-        sampled = {"temperature": 1}
-        beam_vllm.run(rows, chat, schema=schema, inference_args=sampled, corrections=copy)
-    with pytest.raises(beam_vllm.ConfigError, match="row 1: the answer does not fit"):
-        beam_vllm.run(rows, chat, schema=schema, corrections=[{"text": "a", "total": "much"}])
+def test_answers_that_only_the_records_have_are_not_paid_for_again(asked):
+    job = f"{JOB} --model large"
+    asked(job)
+    shutil.rmtree("out.jsonl.checkpoint")
+    write_jsonl("in.jsonl", [*read_jsonl("in.jsonl"), {"id": 5, "text": "new yes"}])
+    assert (asked(f"{job} --retry_failed"), asked(job)) == (["new yes"], [])
 
 
 @pytest.mark.parametrize("output", ["out.csv", "out.parquet", "out.xlsx", "out.jsonl"])
@@ -309,3 +242,17 @@ def test_a_repair_by_the_previous_release_is_brought_in_once(asked, server, outp
     rows = read.get(output[4:], lambda path: pd.read_json(path, lines=True))(output)
     assert (list(rows["n"]), list(rows["answered_by"])) == ([1, 2, 3], ["m", "large", "m"])
     assert list(rows["prompt_tokens"]) == [3, 3, 3]
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.parquet", "out.xlsx", "out.jsonl"])
+def test_answers_from_before_the_records_are_brought_in_exactly(asked, output):
+    shutil.copytree(Path(__file__).parents[1] / "data" / "released-spaces", ".", dirs_exist_ok=True)
+    os.rename(f"{output}.job.json", f".{output}.job.json")
+    assert asked(f"{JOB} --schema schema.json --output {output} --retry_failed") == []
+    with zstd.open(f".{output}.records.zst") as file:
+        answers = [json.loads(line)["answer"]["answer"] for line in list(file)[1:]]
+    assert answers == [
+        {"code": "", "note": "x", "tags": [" a "]},
+        {"code": "    return 1\n", "note": " ", "tags": []},
+        {"code": "007", "note": None, "tags": [""]},
+    ]
