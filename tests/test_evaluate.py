@@ -430,3 +430,101 @@ def test_the_command_gives_words_json_and_a_report_in_which_cells_stay_text(tmp_
     main(["evaluate", path, "--gold", "gold", "--json"])
     assert json.loads(capsys.readouterr().out)["scores"][0]["accuracy"] == 0.745
     assert main(["evaluate", path, "--gold", "gold", "--report", path]) == 2
+
+
+def copy_of(output, **columns):
+    pd.read_csv(output, dtype=str).assign(**columns).to_csv("copy.csv", index=False)
+    return "copy.csv"
+
+
+def test_a_sample_is_not_scored_against_itself(job):
+    sample = job([{"says": says} for says in "abab"], "sample.csv", "--sample", "4")
+    copy = copy_of(sample, gold=list("aaaa"))
+    with pytest.raises(ConfigError, match=r"'confirmed'.*gold"):
+        evaluate(sample, gold_table=copy)
+    assert evaluate(sample, gold_table=copy, gold="gold").scores[0].accuracy == 0.5
+    assert "'gold'" in evaluate(sample, gold_table=copy_of(copy, confirmed="x")).warnings[0]
+
+    os.replace(copy_of(sample, answer="a", confirmed="x"), sample)
+    with pytest.raises(ConfigError, match="a person's"):
+        evaluate(sample, gold_table=sample)
+
+
+def test_only_marked_rows_are_gold_and_a_blank_one_has_no_value(job):
+    values = [{"total": 1}, {"total": None}, {"total": 3}, {"total": 4}]
+    rows, *flags = records(*values, total={"type": ["number", "null"]})
+    sample = job(rows, "sample.csv", "--sample", "4", *flags)
+    copy = copy_of(sample, total=["", "", "3", "much"], confirmed=["x", "x", "x", ""])
+    result = evaluate(sample, gold_table=copy)
+    (score,) = result.scores
+    assert (score.rows, score.accuracy, score.invented, result.without_gold) == (3, 2 / 3, 1, 1)
+
+
+@pytest.mark.parametrize("gold", ["b#a", '{"choices": ["a"]}', "[1, 0]", "c"])
+def test_gold_that_is_not_among_the_labels_is_named(job, gold):
+    rows = [{"says": '["a"]', "gold": one} for one in ("none", "A; b", gold)]
+    with pytest.raises(ConfigError, match="line 4") as error:
+        evaluate(job(rows, "out.csv", "--choices", "a", "b", "--multi_label"), gold="gold")
+    assert "line 3" not in str(error.value)
+
+
+def test_with_no_record_gold_that_the_model_never_gives_is_named():
+    rows = table(rows=10)
+    rows[0]["gold"] = "bb"
+    assert "'bb'" in evaluate(rows, gold="gold").warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("golds", "answers", "accuracy"),
+    [
+        (["RM20.40", "5.00 EUR", "US$ 1,200.50", "(3)"], [20.4, "5", 1200.5, -3], 0.75),
+        (["RM20.40", "RM 5.00"], ["20.4", "RM5"], 1),
+        (["5.00 EUR", "5 EUR"], ["5.00 USD", "5 eur"], 0.5),
+        (["5 MB", "3k", "Acme\xa0Tools"], [5, 3, "acme tools"], 1 / 3),
+        (["1,250", "0,5"], [1.25, 0.5], 1),
+        (["1,200", "7"], [1200, 7], 1),
+    ],
+)
+def test_amounts_of_no_known_type(golds, answers, accuracy):
+    rows = [{"g": gold, "answer": said} for gold, said in zip(golds, answers, strict=True)]
+    assert evaluate(rows, gold="g").scores[0].accuracy == accuracy
+
+
+def test_an_amount_in_a_text_field_is_a_number(job):
+    rows, *flags = records({"total": "20.40"}, {"total": "RM 7"}, total={"type": "string"})
+    gold = [{"id": 0, "total": "RM20.40"}, {"id": 1, "total": "7.00"}]
+    assert evaluate(job(rows, "out.csv", *flags), gold_table=gold).scores[0].accuracy == 1
+
+
+def test_the_vote_is_scored(job):
+    rows = [{"gold": gold, "says": "So it is 1200"} for gold in ("1,200", "7")]
+    output = job(rows, "out.csv", "--vote", "3", "--vote_on", r"\d+")
+    for source in (output, pd.read_csv(output)):
+        result = evaluate(source, gold="gold")
+        assert (result.answer, result.scores[0].accuracy) == (["vote"], 0.5)
+    assert evaluate(output, gold="gold", answer="answer").scores[0].accuracy == 0
+
+    rows, *flags = records({"why": "So", "n": 3}, why={"type": "string"}, n={"type": "integer"})
+    output = job([rows[0] | {"gold": 3}], "out.csv", *flags, "--vote", "3", "--vote_on", "n")
+    assert evaluate(output, gold="gold").answer == ["n"]
+
+
+def test_a_loose_match_is_suggested_where_it_would_matter():
+    rows = [{"g": f"A & B, Ltd. {n}", "answer": f"a & b ltd {n}"} for n in range(3)]
+    assert "loose" in str(evaluate([*rows, {"g": "x", "answer": "x"}], gold="g"))
+    others = [{"g": f"x{n}", "answer": f"y{n}"} for n in range(60)]
+    assert "loose" not in str(evaluate(rows + others, gold="g"))
+    assert "loose" not in str(evaluate(rows, gold="g", match="loose"))
+
+
+def test_the_advice_fits_the_table(job):
+    (few,) = evaluate(table(wrong={0}, rows=3), gold="gold").scores
+    assert 3 + few.more_rows_needed == 80
+    (near,) = evaluate(table(range(0, 120, 21), rows=121), gold="gold").scores
+    assert (near.threshold, near.more_rows_needed) == (None, None)
+
+    for count, more in ((50, None), (500, 70)):
+        rows = [{"id": n, "gold": "a", "says": "a"} for n in range(count)]
+        sample = job(rows, "s.csv", "--sample", "10", "--choices", "a", "b", "--confidence")
+        (score,) = evaluate(sample, gold="gold").scores
+        assert (score.more_rows_needed, score.is_input_too_small) == (more, more is None)

@@ -112,6 +112,29 @@ def test_a_number_that_a_spreadsheet_rewrote_is_still_the_rows_own(handler, serv
     assert shown(server.bodies[0]) == ["2", "1.5"]
 
 
+@pytest.mark.parametrize("name", ["e.csv", "e.xlsx"])
+def test_a_row_does_not_see_itself_after_a_spreadsheet_saved_it(name, handler, server):
+    frame = pd.DataFrame({"text": ["'@ann my card", "'-5 points", 7], "topic": "card"})
+    (frame.to_excel if name.endswith("xlsx") else frame.to_csv)(name, index=False)
+    answers(["@ann my card", "-5 points", "007"], handler, name)
+    assert sorted(map(shown, server.bodies)) == [
+        ["-5 points", "7", "@ann my card"],
+        ["@ann my card", "-5 points", "007"],
+        ["@ann my card", "7", "-5 points"],
+    ]
+
+
+def test_several_tables_add_up_and_only_their_settled_rows_count(handler, server):
+    Path("a.csv").write_text("text,answer\none,card\ntwo,card\n")
+    reviewed = pd.DataFrame({"text": ["two", "three", "four"], "answer": ["loan", "loan", None]})
+    reviewed = reviewed.assign(prompt_tokens=3, confirmed=["x", None, "x"])
+    answers(["a"], handler, ["a.csv", reviewed], example_answer=None)
+    turns = [turn["content"].rpartition("Q: ")[2] for turn in server.bodies[0]["messages"]]
+    assert turns == ["one", "card", "two", "loan", "a"]
+    answers(["a"], handler, reviewed, example_answer="answer")
+    assert shown(server.bodies[1]) == ["two", "three", "a"]
+
+
 def test_examples_that_all_fit_are_the_same_for_every_row(handler, server):
     answers(["a loan", "a card"], handler, examples_per_row=5)
     assert [shown(body)[:-1] for body in server.bodies] == [[r["text"] for r in EXAMPLES]] * 2

@@ -22,6 +22,7 @@ FILES = {
     "c.csv": 'label,description\nleak,"Water gets out, or in"\nnoise,It is too loud\n',
     "d.csv": "\ufeffMeaning;Topic\r\nWater gets out, or in; leak\r\nIt is too loud;noise\r\n;\r\n",
     "e.txt": "label\tdescription\nleak\tWater gets out, or in\nnoise\tIt is too loud",
+    "fenced.json": f"```json\n{json.dumps(DESCRIBED)}\n```\n",
     "f.xlsx": None,
     "g.parquet": None,
 }
@@ -76,7 +77,12 @@ def test_notes_above_the_header_are_no_labels(handler, capsys):
 
 
 @pytest.mark.parametrize(
-    "text", ["leak,Water gets out\nnoise,It is loud\n", "label,description\na,b\na,c\n"]
+    "text",
+    [
+        "leak,Water gets out\nnoise,It is loud\n",
+        "label,description\na,b\na,c\n",
+        "Our topics\n\nlabel\nleak\n",
+    ],
 )
 def test_an_unclear_table_of_labels_is_refused(text, handler, capsys):
     Path("labels.csv").write_text(text)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from beam_vllm._core import LOG, ConfigError, Failure, cell_text, extension, fold
-from beam_vllm._tables.given_tables import read_as_given
+from beam_vllm._tables.given_tables import GivenSettings, read_as_given
 from beam_vllm.io import ReadSettings, read_file, read_lines
 
 _LABEL_COLUMNS = ("label", "labels", "choice", "choices", "category", "class", "intent", "topic")
@@ -21,7 +21,7 @@ Choices = list[str] | dict[str, str]
 
 def choices_in_file(path: str, flags: ReadSettings) -> Choices:
     """Reads a list or a table of labels. `flags` are the input's, which may serve it too."""
-    return read_as_given(functools.partial(_in_file, path), ReadSettings(), flags)
+    return read_as_given(functools.partial(_in_file, path), GivenSettings(), flags)
 
 
 def _in_file(path: str, settings: ReadSettings) -> Choices:

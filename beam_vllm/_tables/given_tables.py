@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from beam_vllm._core import (
     CONFIRMED,
+    IO_LOG,
     ConfigError,
     Failure,
     InputError,
@@ -59,10 +60,17 @@ _Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass
-class _TableSettings(ReadSettings):
-    """Finds the header and the sheet also by any one of several columns."""
+class GivenSettings(ReadSettings):
+    """For a file that is not the input. Any column of `one_of` shows its header and its sheet."""
 
     one_of: tuple[str, ...] = ()
+    noted: set[str] = dataclasses.field(default_factory=set)
+
+    def note(self, level: int, what: str, name: str) -> None:
+        """Logs it once for all passes, and names no setting, since those are the input's."""
+        if what not in self.noted:
+            self.noted.add(what)
+            IO_LOG.log(level, f"{what}.")
 
     def finds_columns_in(self, names: Iterable[str]) -> bool:
         names = list(names)
@@ -97,7 +105,7 @@ class GivenTable:
         self.name = os.fspath(source) if is_path else name
         self.files = find_files([self.name]) if is_path else []
         self._source = list(source) if isinstance(source, Iterator) else source
-        self._settings: ReadSettings = _TableSettings(columns=(*all_of,), one_of=(*one_of,))
+        self._settings: ReadSettings = GivenSettings(columns=(*all_of,), one_of=(*one_of,))
         self.shapes = read_as_given(self._count_shapes, self._settings, flags)
         self.columns = list(dict.fromkeys(name for shape in self.shapes for name in shape))
         dialects = (dialect_of(path, self._settings) for path in self.files)

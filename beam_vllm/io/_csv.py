@@ -101,7 +101,7 @@ def read_csv(path: str, settings: ReadSettings, *, is_tsv: bool) -> Iterator[Row
     gaps = re.sub(r'"[^"]*"', '""', header.raw.rstrip().rstrip(delimiter)).split(delimiter)[1:]
     padded = not is_ours and bool(gaps) and all(gap.startswith(" ") for gap in gaps)
     header = header._replace(cells=list(map(unguarded, header.cells))) if is_ours else header
-    names = column_names(path, header, sample)
+    names = column_names(path, header, sample, settings)
     # Empty cells at the end are harmless only if the whole file has them. Otherwise an unquoted
     # delimiter has pushed the row's cells to the right.
     widths = {len(header.cells), statistics.mode(len(record.cells) for record in sample[::-1])}

@@ -1,5 +1,6 @@
 """Finds the header among the first rows of a CSV file or a sheet, and names the columns."""
 
+import logging
 import re
 from typing import NamedTuple
 
@@ -86,10 +87,12 @@ def unclear_header(path: str, record: Record, settings: ReadSettings) -> InputEr
     )
 
 
-def column_names(path: str, header: Record, records: list[Record]) -> list[str]:
+def column_names(
+    path: str, header: Record, records: list[Record], settings: ReadSettings
+) -> list[str]:
     if records[0].line < header.line:
-        skipped = f"The header of {path} is line {header.line}; what is above it is skipped (see "
-        IO_LOG.info(f"{skipped}{setting('header_line')}).")
+        skipped = f"The header of {path} is line {header.line}; what is above it is skipped"
+        settings.note(logging.INFO, skipped, "header_line")
     # A nameless column at the end counts only if rows use it; else it is a trailing delimiter.
     below = [r for r in records if r.line > header.line and len(r.cells) == len(header.cells)]
     typed = [cell.strip() for cell in header.cells[: max(r.width for r in [header, *below])]]

@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from beam_vllm._core import (
+    IO_LOG,
     ConfigError,
     Failure,
     InputError,
@@ -142,6 +143,10 @@ class ReadSettings:
                 f"{setting('header_line', given=self.header_line)} must be a line's number, or 0 "
                 "for no header."
             )
+
+    def note(self, level: int, what: str, name: str) -> None:
+        """Logs what was worked out from the file, and the setting that can say otherwise."""
+        IO_LOG.log(level, f"{what} (see {setting(name)}).")
 
     def finds_columns_in(self, names: Iterable[str]) -> bool:
         """Whether these hold all the columns that were asked for, or else a default one."""

@@ -6,6 +6,7 @@ import datetime
 import functools
 import io
 import itertools
+import logging
 import posixpath
 import zipfile
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from typing import Any
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
-from beam_vllm._core import IO_LOG, Failure, InputError, Row, columns_like, setting, to_text
+from beam_vllm._core import Failure, InputError, Row, columns_like, setting, to_text
 from beam_vllm.io._header import SAMPLE_ROWS, Record, column_names, find_header, unclear_header
 from beam_vllm.io._input import ReadSettings, open_input
 from beam_vllm.io._xlsx import continued
@@ -193,7 +194,7 @@ def _choose_sheet(
     if len(likely) > 1:
         raise _ask_for_sheet(f"{path} has several tables.", [sheet.name for sheet in likely])
     if len(filled) > 1:
-        IO_LOG.warning(f"Only sheet {likely[0].name!r} of {path} is read (see {setting('sheet')}).")
+        settings.note(logging.WARNING, f"Only sheet {likely[0].name!r} of {path} is read", "sheet")
     return likely[0] if likely else None
 
 
@@ -256,7 +257,7 @@ def _read_sheet(
             timed |= {n for n, cell in enumerate(cells) if isinstance(cell, datetime.datetime)}
             if any(cell is not None for cell in cells[widest.width :]):
                 widest = _to_record(number, cells)
-    names = column_names(path, header, [*sample, widest])
+    names = column_names(path, header, [*sample, widest], settings)
     parts = {
         name: later
         for name in names
