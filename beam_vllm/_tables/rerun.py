@@ -69,7 +69,8 @@ def decide(old: Earlier, new: Present) -> Rerun:
     is_mixed = any(differing(one, new.settings) for one in old.repaired_with)
     if old.is_repaired and (is_mixed or not old.has_records):
         return Rerun("refuse", "has repaired answers, which this run would not give")
-    if new.has_other_prompts:
+    # After a repair, the recorded prompts may be those of another template.
+    if new.lacks_answered_rows if old.is_repaired else new.has_other_prompts:
         return Rerun("refuse", "holds the answers for another input")
     if not (new.fresh or old.is_saved):
         reason = "is finished, and its checkpoint no longer has its answers"

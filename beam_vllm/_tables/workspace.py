@@ -186,7 +186,10 @@ class Workspace:
         """Whether the checkpoint still has what it had when the output was written."""
         parts = self.parts()
         if self.old.version > 1 or not is_local(self._record_path):
-            return bool(parts) and set(self.old.parts) <= set(map(os.path.basename, parts))
+            needs_none = 0 < self.old.corrected == self.old.answers
+            return (bool(parts) or needs_none) and set(self.old.parts) <= set(
+                map(os.path.basename, parts)
+            )
         # Version 1 names no parts, but a part that is older than the record will do.
         written_at = os.path.getmtime(self._record_path)
         saved = (read_part(path, "") for path in parts)
