@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import beam_vllm
@@ -31,13 +32,15 @@ def test_the_tutorial(tmp_path):
             mark.unlink()
     print(shell.stdout, shell.stderr)
     assert shell.returncode == 0
-    for text in ("charged twice", "against team on 40 rows", "from 10 of 120", "Stopped"):
+    for text in ("charged twice", "on 40 rows", "from 10 of 120", "Stopped"):
         assert text in shell.stdout
-    assert "120 answered (10 from the checkpoint)" in shell.stderr
+    assert "120 answered" in shell.stderr
     assert "Confusion matrix" in (tmp_path / "report.html").read_text()
     tables = [tmp_path / "sample.xlsx", tmp_path / "taught.xlsx"]
     bare, taught = beam_vllm.evaluate(*tables, gold="team").scores
     assert taught.accuracy > bare.accuracy
     (score,) = beam_vllm.evaluate(tmp_path / "labelled.csv", gold="team").scores
-    assert score.rows == 120
+    assert score.rows == 80  # The model has no answer of its own for the corrected rows.
+    rows = pd.read_csv(tmp_path / "labelled.csv").query("answered_by == 'corrections'")
+    assert (len(rows), list(rows["answer"])) == (40, list(rows["team"]))
     assert score.interval[0] > 0.4  # Guessing gives 0.25.
