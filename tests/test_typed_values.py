@@ -2,10 +2,12 @@
 
 import csv
 import datetime
+import decimal
 import json
 from pathlib import Path
 
 import pandas as pd
+import pydantic
 import pytest
 
 import beam_vllm
@@ -38,8 +40,9 @@ READ = [
         ",",
         {"none": [], "food, drink": ["Food, drink"], "[travel, Other]": ["travel", "other"]},
     ),
+    ({"type": "string", "format": "time"}, ",", {"1:30 PM": "13:30:00", "09:05": "09:05:00"}),
     (LABELS, ",", {"Food, drink, travel": ["Food, drink", "travel"], "['other']": ["other"]}),
-    ({"enum": ["New York", "1"]}, ",", {"new\xa0york ": "New York", "1.0": "1"}),
+    ({"enum": ["New York", "1", "007"]}, ",", {"new\xa0york ": "New York", "1.0": "1", "7": "007"}),
 ]
 REFUSED = [
     (NUMBER, ";", ["1,250"]),
@@ -136,3 +139,27 @@ def test_advice_names_no_setting_that_these_tables_lack(job, content, advice):
         with pytest.raises(ConfigError, match=advice) as error:
             use()
         assert error.value.setting is None
+
+
+def test_a_marked_workbook_gives_back_what_the_model_said(job):
+    class Place(pydantic.BaseModel):
+        zip: str
+
+    class Visit(pydantic.BaseModel):
+        at: pydantic.AwareDatetime
+        fee: decimal.Decimal
+        place: Place | None
+        note: str
+
+    said = {"at": "2024-01-02T10:00:00+02:00", "fee": "20.4", "note": " two\nlines "}
+    texts = [json.dumps(said | {"place": place}) for place in (None, {"zip": "02134"})]
+    cells = {"at": datetime.datetime(2024, 1, 2, 8), "fee": 20.4, "note": said["note"]}
+    copy = pd.DataFrame({"prompt": texts, **cells, "place.zip": [None, "02134"], "confirmed": "x"})
+    copy.to_excel("typed.xlsx", index=False)
+    first, corrected = (
+        beam_vllm.run(texts, job.chat, schema=Visit, corrections=table)
+        for table in (None, "typed.xlsx")
+    )
+    for own, theirs in zip(first, corrected, strict=True):
+        assert theirs["answered_by"] == "corrections"
+        assert all(own[name] == theirs[name] for name in ("at", "fee", "place.zip", "note"))

@@ -1,7 +1,9 @@
 """The form of a job's answers, and how an answer that a person gave is read and checked."""
 
+import contextlib
 import decimal
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from beam_vllm._tasks import Constraint, as_the_model_writes, misfit
 
 # The names that lead to a field. The path of the whole answer is empty.
 Path = tuple[str, ...]
+_WITHOUT_ZONE = re.compile(r"[\d-]+T[\d:.]+")
 
 
 class AnswerForm:
@@ -129,8 +132,18 @@ class AnswerForm:
         try:
             return jsonable(self._constraint.parse(json.dumps(answer) if self.schema else answer))
         except Exception as error:  # A model's own validators may raise anything.
+            # A workbook holds a moment in UTC, but without its zone, which the schema may require.
+            if (in_utc := self._in_utc(answer)) != answer:
+                with contextlib.suppress(ValueError):
+                    return self.checked(in_utc)
             reason = " ".join(describe(error).split())[:300]
             raise ValueError(f"the answer does not fit its form: {reason}") from None
+
+    def _in_utc(self, value: Any, path: Path = ()) -> Any:
+        if isinstance(value, dict) and path not in self.paths:
+            return {name: self._in_utc(item, (*path, name)) for name, item in value.items()}
+        is_moment = path in self._types and self._types[path].kind == "moment"
+        return f"{value}Z" if is_moment and _WITHOUT_ZONE.fullmatch(str(value)) else value
 
     def checked_part(self, answer: Any) -> Any:
         """Like `checked`, but the answer may lack fields, and any field may have no value."""
@@ -148,12 +161,16 @@ class AnswerForm:
                 raise ValueError(f"the answer does not fit its form: {'.'.join(path)}: {why}")
         return answer
 
-    def has_gaps(self, answer: Any) -> bool:
+    def has_gaps(self, answer: Any, path: Path = ()) -> bool:
         """Whether it has no value in a place where the model must give one."""
-        return any(map(self._is_gap, self.values_of(answer).items()))
+        if _is_empty(answer) and self._allows_null(path):
+            return False
+        if isinstance(answer, dict) and path not in self.paths:
+            return any(self.has_gaps(item, (*path, name)) for name, item in answer.items())
+        return answer is None
 
-    def _is_gap(self, field: tuple[Path, Any]) -> bool:
-        return field[1] is None and not (self.schema and allows_null(self.schema, field[0]))
+    def _allows_null(self, path: Path) -> bool:
+        return bool(self.schema and allows_null(self.schema, path))
 
     def written(self, answer: Any) -> str:
         """Returns a checked answer as the model should write it."""
@@ -167,7 +184,7 @@ class AnswerForm:
             return None if is_blank(cell) else jsonable(cell)
         value = read_value(cell, type_, column)
         if value is None:
-            return [] if type_.is_list and self._is_gap((path, None)) else None
+            return [] if type_.is_list and not self._allows_null(path) else None
         if self.schema and isinstance(value, str) and not (is_exact or "\n" in value):
             value = value if type_.labels else value.strip()
         return _as_json(value, schema_at(self.schema, path), self.schema) if self.schema else value

@@ -21,6 +21,7 @@ _KIND_OF_ARROW_TYPE: dict[str, Kind] = {
     "bool": "boolean",
     "date": "date",
     "timestamp": "moment",
+    "time": "time",
     "int": "integer",
     "double": "number",
     "decimal": "number",
@@ -88,7 +89,9 @@ class Equality(NamedTuple):
         text = _INVISIBLE.sub("", _OTHER_SPACES.sub(" ", without_guards(cell_text(value)))).strip()
         if midnight := _MIDNIGHT.fullmatch(text):
             text = midnight[1]
-        elif text[4:5] == "-" and text[10:11] in ("T", " "):  # One moment may be in any time zone.
+        elif (
+            text[4:5] == "-" and text[10:11] in ("T", " ")
+        ) or self.type.kind == "time":  # One moment may be in any time zone.
             text = comparable(text)
         return (_without_punctuation(text) if self.is_loose else text).casefold()
 

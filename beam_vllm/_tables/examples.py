@@ -26,10 +26,10 @@ from beam_vllm._tables import ngrams
 from beam_vllm._tables.answer_form import AnswerForm, AnswerReader, Path
 from beam_vllm._tables.given_tables import (
     GivenTable,
-    comparable,
     refuse_rows,
     shared_columns,
     tables_in,
+    without_leading_zeros,
 )
 from beam_vllm._tables.ngram_index import NgramIndex
 from beam_vllm._tables.requests import RequestBuilder
@@ -179,9 +179,7 @@ class Examples:
 def _identity(text: str) -> int:
     """A hash that a row shares with its copy in a table that has been through a spreadsheet."""
     cells = text.split(RequestBuilder.BETWEEN_CELLS)
-    # A spreadsheet makes a number of 007.
-    cells = [re.sub(r"^0+(?=\d+$)", "", comparable(cell)) for cell in cells]
-    plain = repr([ngrams.plain_text(cell) for cell in cells])
+    plain = repr([ngrams.plain_text(without_leading_zeros(cell)) for cell in cells])
     return int.from_bytes(hashlib.blake2b(plain.encode(), digest_size=8).digest(), signed=True)
 
 

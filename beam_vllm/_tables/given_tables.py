@@ -271,7 +271,7 @@ def comparable(cell: Any) -> str:
             items = {str(name): comparable(item) for name, item in cell.items()}
             filled = {name: item for name, item in items.items() if item}
             return json.dumps(filled, sort_keys=True) if filled else ""
-    text = without_guards(cell_text(cell)).strip().replace("\r\n", "\n")
+    text = without_guards(cell_text(cell)).strip().replace("\r\n", "\n").replace("\xa0", " ")
     if _NUMBER.fullmatch(text):
         number = decimal.Decimal(text)
         if number == number.to_integral_value() and number.adjusted() < 40:
@@ -287,6 +287,11 @@ def comparable(cell: Any) -> str:
     if time := _TIME.fullmatch(text):
         return time[1]
     return text.lower() if text in ("TRUE", "FALSE", "True", "False") else text
+
+
+def without_leading_zeros(cell: Any) -> str:
+    """Like `comparable`, but as a spreadsheet that opens a CSV leaves `007`."""
+    return re.sub(r"^0+(?=\d+$)", "", comparable(cell))
 
 
 def without_guards(text: str) -> str:

@@ -15,16 +15,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from beam_vllm._core import Json, brief, cell_text, did_you_mean, fold, jsonable, plain
-from beam_vllm._tables.given_tables import comparable
+from beam_vllm._tables.given_tables import comparable, without_leading_zeros
 from beam_vllm._tables.schema_types import without_null
 from beam_vllm._tables.templates import as_list
 
 # With "json", the schema allows an object or several types. With "any", no type is known.
-Kind = Literal["any", "json", "text", "integer", "number", "boolean", "date", "moment"]
+Kind = Literal["any", "json", "text", "integer", "number", "boolean", "date", "moment", "time"]
 
 _KIND_OF_TYPE: dict[Any, Kind] = {"string": "text", "integer": "integer", "number": "number"}
 _KIND_OF_TYPE["boolean"] = "boolean"
-_KIND_OF_FORMAT: dict[Any, Kind] = {"date": "date", "date-time": "moment", "decimal": "number"}
+_KIND_OF_FORMAT: dict[Any, Kind] = {"date": "date", "date-time": "moment", "time": "time"}
+_KIND_OF_FORMAT["decimal"] = "number"
 _BOOLEANS = dict.fromkeys(("true", "yes", "y", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "no", "n", "0"), False)
 
@@ -142,6 +143,8 @@ def read_value(cell: Any, type_: ValueType, column: ColumnSurvey) -> Any:
             raise ValueError(f"{brief(text)} is neither true nor false.")
         case "date" | "moment":
             return _date(text, type_.kind, column)
+        case "time":
+            return _clock(text)
         case "integer" | "number":
             return _number(text, type_.kind, column, is_typed=isinstance(cell, str))
         case "any" if isinstance(cell, str) and _is_plainly_a_number(text):
@@ -164,7 +167,12 @@ def _literal(text: str, kind: Kind) -> Any:
 def _label(cell: Any, labels: Sequence[Any]) -> Any:
     """Returns the label that a cell spells, whatever its case and spacing, or None."""
     text = cell_text(cell).strip()
-    for same in (cell_text, comparable, lambda value: fold(cell_text(value))):
+    for same in (
+        cell_text,
+        comparable,
+        lambda value: fold(cell_text(value)),
+        without_leading_zeros,
+    ):
         wanted = same(text)
         if len(found := [label for label in labels if same(label) == wanted]) == 1:
             return found[0]
@@ -277,12 +285,15 @@ def _moment(text: str, column: ColumnSurvey) -> datetime.datetime | None:
         year, month, day = map(int, match.groups()[:3])
     else:
         return _parsed(" ".join(re.split(r"[\s,.-]+", text)), _NAMED_MONTHS)
-    time = match[4] or "00:00"
-    if clock := _parsed(time, _TIMES):
-        time = clock.time().isoformat()
+    time = _clock(match[4] or "00:00")
     with contextlib.suppress(ValueError):
         return datetime.datetime.fromisoformat(f"{year:04}-{month:02}-{day:02}T{time}")
     return None
+
+
+def _clock(text: str) -> str:
+    """Returns a time such as 1:30 PM as ISO text. Any other text stays as it is."""
+    return clock.time().isoformat() if (clock := _parsed(text, _TIMES)) else text
 
 
 def _parsed(text: str, forms: Sequence[str]) -> datetime.datetime | None:

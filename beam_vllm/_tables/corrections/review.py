@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from beam_vllm._core import (
+    LOG,
     ConfigError,
     Failure,
     Json,
@@ -79,6 +80,7 @@ class Review:
         self.settled: list[Settled] = []
         self.unmarked: dict[Position, Json | None] = {}
         if not self._table.columns:
+            LOG.warning(f"{self._table.name} has no rows.")
             return
         if not self._shared:
             raise ConfigError(
@@ -99,6 +101,13 @@ class Review:
             for line, reason in zip(lost, reasons, strict=True):
                 problems.append(f"{line.place} matches no row of the input: {reason}")
         refuse_rows(self._table.name, problems)
+        if lost:
+            LOG.warning(
+                f"{len(lost):,} settled rows of {self._table.name} match none of the rows that this "
+                "run takes, so they are neither used nor kept."
+            )
+        elif not self.settled:
+            LOG.warning(f"No row of {self._table.name} has an answer.")
 
     def _find_columns(self, form: AnswerForm) -> None:
         table, shared = self._table, [*self._shared.values()]
