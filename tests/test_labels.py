@@ -81,6 +81,7 @@ def test_notes_above_the_header_are_no_labels(handler, capsys):
     [
         "leak,Water gets out\nnoise,It is loud\n",
         "label,description\na,b\na,c\n",
+        "label,description\n",
         "Our topics\n\nlabel\nleak\n",
     ],
 )

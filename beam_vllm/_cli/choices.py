@@ -30,6 +30,10 @@ def _in_file(path: str, settings: ReadSettings) -> Choices:
         return _in_table(path, replace(settings, header_line=header_line))
     text = "".join(read_lines(path, settings.encoding))
     first_line, *others = text.strip().splitlines() or [""]
+    if not first_line or (_HEADER.match(first_line) and not others):
+        raise ConfigError(f"{path} has no labels.")
+    if kind == "json" and not _is_json(text.strip()):
+        raise ConfigError(f'{path} must start with its JSON, such as ["yes", "no"].')
     if (
         not _is_json(text.strip())
         and others
@@ -46,9 +50,9 @@ def choices_in_text(text: str, typed: str) -> Choices:
     if _is_json(text := text.strip()):
         try:
             given = json.loads(text)
-        except ValueError:
+        except ValueError as error:
             raise ConfigError(
-                '--choices looks like JSON, but is no array such as ["yes", "no"].'
+                f'--choices looks like JSON, but is no array such as ["yes", "no"]: {error}.'
             ) from None
         if isinstance(given, dict) and not any(isinstance(v, list | dict) for v in given.values()):
             return _described(typed, given.items())

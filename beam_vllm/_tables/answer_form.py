@@ -7,7 +7,17 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from beam_vllm._core import FIELD, Json, Row, brief, describe, free_names, jsonable, to_text
+from beam_vllm._core import (
+    FIELD,
+    Json,
+    Row,
+    brief,
+    columns_like,
+    describe,
+    free_names,
+    jsonable,
+    to_text,
+)
 from beam_vllm._tables.columns import field_paths
 from beam_vllm._tables.given_tables import GivenTable, comparable, numbered
 from beam_vllm._tables.schema_types import allows_null, schema_at, without_null
@@ -58,19 +68,20 @@ class AnswerForm:
         types = ((path, self._types[path]) for path in self.paths)
         return {_key(path): list(type_.labels) for path, type_ in types if type_.labels}
 
-    def names(self, *, is_prefixed: bool = True) -> dict[Path, str]:
-        """Returns the column of each field and of the whole answer, if no input column has it."""
-        prefix = self._answer_column if is_prefixed else ""
-        return {path: free_names([_key(path)], (), prefix)[_key(path)] for path in self._types}
+    def names(self, taken: Iterable[str] = (), *, is_prefixed: bool = True) -> dict[Path, str]:
+        """Returns the output's column for each field and for the whole answer."""
+        keys = {path: _key(path) for path in self._types}
+        free = free_names(keys.values(), taken, self._answer_column if is_prefixed else "")
+        return {path: free[key] for path, key in keys.items()}
 
     def columns_in(
-        self, columns: Iterable[str], *, is_copy: bool, is_prefixed: bool = True
+        self, columns: Sequence[str], names: Mapping[Path, str], *, is_copy: bool
     ) -> dict[Path, str]:
-        """Returns those of a table's columns that are named like the fields, or else the answer.
+        """Returns those of a table's columns that have the fields' `names`, or else the answer's.
 
-        In a copy of an output, ours is `answer_2` if the input had an `answer` too.
+        In a copy of an output, ours is `answer_2` if that job's input had an `answer` too.
         """
-        names, columns, found = self.names(is_prefixed=is_prefixed), list(columns), {}
+        found = {}
         for path, name in names.items():
             others = {*names.values()} - {name}
             if like := [one for one in numbered(name, columns) if one not in others]:
@@ -214,7 +225,8 @@ class AnswerReader:
         """Returns the answer, with the fields that the row has. Raises ValueError."""
         answer: Json = {}
         for path, name in self.columns.items():
-            if path and name not in row:  # A dict or a line of JSON may leave a field out.
+            # A dict or a line of JSON may leave a field out.
+            if path and not (name in row or columns_like(name, row)):
                 continue
             try:
                 value = self._form.value_at(

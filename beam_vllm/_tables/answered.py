@@ -96,8 +96,12 @@ class AnsweredTable:
         is_marked: Whether it has only the rows that a person marked. See `keep_settled`.
     """
 
-    def __init__(self, source: Any, name: str, one_of: Sequence[str] = ()) -> None:
-        self.given = GivenTable(source, name, one_of=one_of)
+    def __init__(self, source: Any, name: str, gold_columns: Sequence[str] = ()) -> None:
+        """For a table of gold, `gold_columns` has the names that its gold may be under."""
+        self.given, self._is_gold = (
+            GivenTable(source, name, one_of=gold_columns),
+            bool(gold_columns),
+        )
         self.name, self.files, self.shapes = self.given.name, self.given.files, self.given.shapes
         self._failed_files: list[str] = []
         self._is_kept: Callable[[Row], bool] = lambda _: True
@@ -165,7 +169,7 @@ class AnsweredTable:
         """The lines of the job's records whose answers a person has replaced, by their rows."""
         found = collections.defaultdict(list)
         path = hidden_beside(self._outputs()[0], RECORDS_SUFFIX) if self.files else ""
-        if self.record.corrected and exists(path):
+        if self.record.corrected and not self._is_gold and exists(path):
             lines = (line for line in Records(path).lines() if "corrected" in line)
             for line in sorted(lines, key=lambda line: line["at"]):
                 found[line["corrected"]].append(line)

@@ -85,7 +85,7 @@ def evaluate(
     read = [AnsweredTable(table, f"table {number}") for number, table in enumerate(tables, 1)]
     for table in read:
         table.check_is_whole()
-    header_has = golds or [*read[0].fields().values(), "gold"]
+    header_has = golds or [*read[0].fields().values(), "answer", "gold"]
     own_gold = (
         None if gold_table is None else AnsweredTable(gold_table, "the gold table", header_has)
     )

@@ -197,9 +197,8 @@ def _usual_columns(
     """Returns the columns that are named as in the output, and all that cannot be marks or ours."""
     candidates = [name for name in table.columns if not columns_like(name, fields)]
     is_copy = table.mark_column([*fields, *form.names().values()]) is not None
-    found = form.columns_in(candidates, is_copy=is_copy) or form.columns_in(
-        candidates, is_copy=is_copy, is_prefixed=False
-    )
+    found = form.columns_in(candidates, form.names(), is_copy=is_copy)
+    found = found or form.columns_in(candidates, form.names(is_prefixed=False), is_copy=is_copy)
     if not found:
         raise ConfigError(
             f"Say with {setting('example_answer')} which column of {table.name} holds the right "

@@ -172,8 +172,10 @@ class GivenTable:
         if not (column or is_copy):
             return lambda _: True
 
-        problems, count = [], 0
+        problems, count, files_with_marks = [], 0, dict[str, bool]()
         for row in self.rows() if column else ():
+            has_column = column in row or bool(columns_like(column or "", row))
+            files_with_marks[row.file] = files_with_marks.get(row.file) or has_column
             count += (mark := _mark(row, column)) in _MARKS
             if mark not in (*_MARKS, *_NO_MARKS):
                 problems.append(
@@ -181,6 +183,11 @@ class GivenTable:
                     "Write x, or leave the cell empty."
                 )
         refuse_rows(self.name, problems)
+        for path in (path for path, has_column in files_with_marks.items() if not has_column):
+            raise ConfigError(
+                f"{path} has no column {column!r}, unlike other files of {self.name}. Give it as a "
+                "table of its own."
+            )
         if not count:
             name = column or unused_name(CONFIRMED, [*others, *self.columns])
             raise ConfigError(
@@ -219,9 +226,9 @@ def read_as_given(
 
 
 def tables_in(given: Any, name: str) -> list[tuple[Any, str]]:
-    """Returns each file or other table that the setting `name` gives, and what to call it."""
-    if isinstance(given, str | os.PathLike):
-        return [(path, path) for path in find_files([os.fspath(given)])]
+    """Returns each table that the setting `name` gives, and what to call it if it is no file."""
+    if isinstance(given, os.PathLike):
+        return [(os.fspath(given), name)]
     if not (isinstance(given, list | tuple) and given and all(map(_is_table, given))):
         return [(given, name)]
     return [table for n, one in enumerate(given, 1) for table in tables_in(one, f"{name} {n}")]

@@ -75,3 +75,13 @@ def test_a_released_record_with_no_checksums_opens_and_then_protects(asked, refu
     assert asked(job, status=3) == ["too long"]
     bucket.write("out.jsonl", b"Mine")
     assert "edited" in refused(job)
+
+
+def test_corrections_add_up_in_a_bucket(asked, bucket, job):
+    for number, prompt in enumerate(["too long", "one"]):
+        write_jsonl("fixes.jsonl", [{"prompt": prompt, "answer": f"mine {number}"}])
+        asked(f"{job} --corrections fixes.jsonl")
+    assert asked(f"{job} --fresh") == ["two"]
+    answers = [json.loads(line)["answer"] for line in bucket.read("out.jsonl").splitlines()]
+    assert answers == ["mine 1", "TWO", "mine 0"]
+    assert len(bucket.read("out.corrections.jsonl").splitlines()) == 2

@@ -144,6 +144,13 @@ def test_an_inputs_own_column_confirmed_is_no_mark(asked):
     assert column("answer") == ["yes", "no"]
 
 
+def test_an_inputs_own_column_answer_is_not_the_persons(run, asked):
+    write_rows(["a yes", "b yes"], answer="theirs")
+    assert "answer_2" in run(JOB + " " + table("id,answer\n0,mine\n")).err
+    asked(JOB + " " + table("id,answer,answer_2\n0,theirs,mine\n"))
+    assert (column("answer"), column("answer_2")) == (["theirs"] * 2, ["mine", "yes"])
+
+
 def test_what_a_spreadsheet_did_to_unmarked_rows_changes_nothing(asked, records):
     asked(f"{records} --all_rows --output all.csv")
     copy = review("all.csv", [0], zip=dict.fromkeys(range(1, 5), "2134"), total={0: "2"})
@@ -369,6 +376,8 @@ def test_evaluate_scores_the_models_own_answer_for_a_corrected_row(asked, output
             0.75,
             True,
         )
+    as_gold = beam_vllm.evaluate(path, gold_table=path, gold="answer").scores[0]
+    assert [row["input"]["id"] for row in as_gold.wrong_rows] == ["0"]
     asked(f"{job} --fresh", status=3)
     with pytest.raises(beam_vllm.ConfigError, match="only a person's"):
         beam_vllm.evaluate(path, gold_table="fixes.csv")

@@ -4,12 +4,7 @@ import bisect
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from beam_vllm._core import (
-    LOG,
-    Row,
-    columns_like,
-    jsonable,
-)
+from beam_vllm._core import LOG, Row, columns_like, jsonable
 from beam_vllm._job import FirstPaths
 from beam_vllm._tables.corrections.file import Correction
 from beam_vllm._tables.corrections.review import Items, Settled
@@ -19,6 +14,7 @@ from beam_vllm._tables.scan import Scan
 from beam_vllm._tables.templates import parents_of
 
 Origin = Literal["stored", "migrated", "given"]
+Found = tuple[Origin, Correction, list[Row]]
 
 
 class _Search(NamedTuple):
@@ -45,6 +41,7 @@ class CorrectionFinder:
         self._searches: list[_Search] = []
 
     def add(self, corrections: Iterable[Correction | Settled], origin: Origin) -> None:
+        """Notes what to look for. A row that was just settled is first made a correction."""
         seen = set()
         for one in corrections:
             if isinstance(one, Correction):
@@ -82,7 +79,7 @@ class CorrectionFinder:
             is_intact,
         )
 
-    def found(self, items: Items) -> Iterator[tuple[Origin, Correction, list[Row]]]:
+    def found(self, items: Items) -> Iterator[Found]:
         """Gives each correction that has rows in the input, in the order in which they came."""
         self._search.run(items())
         unused = []
@@ -111,7 +108,7 @@ class CorrectionFinder:
         return correction._replace(repeat=repeat)
 
     def _rows_of(self, correction: Correction, search: _Search) -> list[Row]:
-        """The rows with its cells. If other columns have changed, there must be no doubt."""
+        """Returns the rows with its cells, or else the one row that it must have been for."""
         rows, repeat = search.rows, correction.repeat
         if rows and (search.is_intact or self._is_one_row(rows)):
             return rows if repeat is None else rows[repeat : repeat + 1]

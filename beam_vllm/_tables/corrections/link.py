@@ -1,20 +1,12 @@
 """A job's corrections: which row has which, and how it takes the place of the model's answer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from beam_vllm._core import (
-    ConfigError,
-    Json,
-    Record,
-    Row,
-    RowFault,
-    setting,
-    to_json,
-)
+from beam_vllm._core import ConfigError, Json, Record, Row, RowFault, find_files, setting, to_json
 from beam_vllm._tables.columns import CORRECTIONS
 from beam_vllm._tables.corrections.file import Correction, read_corrections
-from beam_vllm._tables.corrections.finder import CorrectionFinder, Origin
+from beam_vllm._tables.corrections.finder import CorrectionFinder, Found
 from beam_vllm._tables.corrections.review import Items, Position, Review, Settled
 from beam_vllm._tables.given_tables import comparable, refuse_rows, tables_in
 from beam_vllm._tables.job import TableJob
@@ -60,65 +52,66 @@ class Corrections:
             )
         self._columns, self._form = job.columns, job.form
         self._unmarked: dict[Position, Json | None] = {}
+        self._values: dict[Position, Json] = {}
+        self.new: list[Correction] = []
         finder = CorrectionFinder(job, scan, is_whole=is_whole)
         finder.add(stored, "stored")
         finder.add(migrated, "migrated")
         for source in () if given is None else tables_in(given, setting("corrections")):
-            if isinstance(path := source[0], str) and path.endswith(CORRECTIONS_SUFFIX):
-                finder.add(read_corrections(path), "given")
+            if isinstance(name := source[0], str) and name.endswith(CORRECTIONS_SUFFIX):
+                for path in find_files([name]):
+                    finder.add(read_corrections(path), "given")
                 continue
             review = Review(source, job, scan.column_names, items, is_whole=is_whole)
             finder.add(review.settled, "given")
             self._unmarked |= review.unmarked
-        rows = self._add_up(finder.found(items))
-        self._check(job)
+        found = list(finder.found(items))
+        self._check(job, self._add_up(found))
         self.whole = {at for at, values in self._values.items() if self._is_whole(values)}
+        rows = {row.position: row for *_, some in (found if job.student else ()) for row in some}
         self.lessons = [
-            (rows[at], self._values[at]["answer"]) for at in sorted(self.whole) if job.student
+            (rows[at], self._values[at]["answer"]) for at in sorted(self.whole & {*rows})
         ]
 
     def __len__(self) -> int:
         return len(self._values)
 
-    def _add_up(self, found: Iterable[tuple[Origin, Correction, list[Row]]]) -> dict[Position, Row]:
-        """Gives each row what its corrections come to, where a later one wins."""
-        self._values: dict[Position, Json] = {}
-        self._places: dict[Position, tuple[str, ...]] = {}
-        rows_at: dict[Position, Row] = {}
-        # What the given tables repeat of the stored corrections is not stored again.
-        given: list[tuple[Correction, list[Row]]] = []
-        self.new: list[Correction] = []
-        before: dict[Position, Json | None] = {}
+    def _add_up(self, found: Sequence[Found]) -> dict[Position, tuple[str, ...]]:
+        """Gives each row what its corrections come to, and returns the places that this is from."""
+        places: dict[Position, tuple[str, ...]] = {}
+        before_given: dict[Position, Json | None] = {}
         for origin, correction, rows in found:
-            if origin == "migrated" and any(row.position in self._values for row in rows):
-                continue  # An interrupted run has moved it already.
-            self.new += [correction] if origin == "migrated" else []
-            given += [(correction, rows)] if origin == "given" else []
-            for row in rows:
-                earlier = self._values.get(at := row.position)
-                if origin == "given":
-                    before.setdefault(at, earlier)
-                if earlier is None or self._is_whole(correction.values):
-                    earlier, self._places[at] = {}, ()
-                self._values[at], rows_at[at] = self._merged(earlier, correction.values), row
-                self._places[at] += (correction.place,)
-        for correction, rows in given:
-            if any(before[row.position] != self._values[row.position] for row in rows):
+            if origin == "migrated":
+                if any(row.position in self._values for row in rows):
+                    continue  # An interrupted run has moved it already.
                 self.new.append(correction)
-        return rows_at
+            is_whole = self._is_whole(correction.values)
+            for at in (row.position for row in rows):
+                if origin == "given":
+                    before_given.setdefault(at, self._values.get(at))
+                if is_whole or at not in self._values:
+                    self._values[at], places[at] = {}, ()
+                self._values[at] = self._merged(self._values[at], correction.values)
+                places[at] += (correction.place,)
+        # The same command may be run again, so only what changes a row is stored.
+        changed = {at for at, values in before_given.items() if values != self._values[at]}
+        for origin, correction, rows in found:
+            if origin == "given" and any(row.position in changed for row in rows):
+                self.new.append(correction)
+        return places
 
-    def _check(self, job: TableJob) -> None:
+    def _check(self, job: TableJob, places: dict[Position, tuple[str, ...]]) -> None:
+        """Raises unless each row's values fit the job as it is now. Overruled ones need not."""
         problems: list[str] = []
         checked: dict[bytes, Json] = {}
-        for at, places in self._places.items():
+        for at, values in self._values.items():
             try:
-                if (key := to_json(self._values[at])) not in checked:
-                    checked[key] = job.checked_correction(self._values[at])
+                if (key := to_json(values)) not in checked:
+                    checked[key] = job.checked_correction(values)
                 self._values[at] = checked[key]
             except (ValueError, RowFault) as error:
-                problems.append(f"{' with '.join(places)}: {getattr(error, 'message', error)}")
+                problems.append(f"{' with '.join(places[at])}: {getattr(error, 'message', error)}")
         refuse_rows("the corrections", problems)
-        self._places.clear()
 
     def _is_whole(self, values: Json) -> bool:
         return "answer" in values and self._form.is_whole(values["answer"])

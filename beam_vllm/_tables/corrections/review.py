@@ -74,7 +74,7 @@ class Review:
         is_whole: bool,
     ) -> None:
         self._job, self._columns, form = job, columns, job.form
-        header_has = columns if form.is_open else [*form.names().values(), "vote"]
+        header_has = columns if form.is_open else [*form.names(columns).values(), "vote"]
         self._table = GivenTable(*source, one_of=header_has, flags=job.read_settings)
         self._shared = shared_columns(columns, self._table.columns)
         self.settled: list[Settled] = []
@@ -103,8 +103,8 @@ class Review:
         refuse_rows(self._table.name, problems)
         if lost:
             LOG.warning(
-                f"{len(lost):,} settled rows of {self._table.name} match none of the rows that this "
-                "run takes, so they are neither used nor kept."
+                f"{len(lost):,} settled rows of {self._table.name} match none of the rows that "
+                "this run takes, so they are neither used nor kept."
             )
         elif not self.settled:
             LOG.warning(f"No row of {self._table.name} has an answer.")
@@ -112,8 +112,9 @@ class Review:
     def _find_columns(self, form: AnswerForm) -> None:
         table, shared = self._table, [*self._shared.values()]
         others = [name for name in table.columns if name not in shared]
-        self._has_marks = table.mark_column([*shared, *form.names().values()]) is not None
-        found = {} if form.is_open else form.columns_in(others, is_copy=self._has_marks)
+        names = form.names(shared)
+        self._has_marks = table.mark_column([*shared, *names.values()]) is not None
+        found = {} if form.is_open else form.columns_in(others, names, is_copy=self._has_marks)
         self._is_settled = table.settled([*shared, *found.values()])
 
         def column_for(key: str) -> str | None:
@@ -125,7 +126,7 @@ class Review:
         if form.is_open:
             found = self._fields_of_a_program(others)
         if not (found or self._vote):
-            needed = ", ".join(form.names()[path] for path in form.paths)
+            needed = ", ".join(names[path] for path in form.paths)
             raise ConfigError(
                 f"{table.name} needs the answers in columns named as in the output: {needed}. "
                 f"Beside the input's, its columns are {brief(others)}."
@@ -150,7 +151,7 @@ class Review:
             if not (is_filled or self._has_marks):
                 continue
             is_settled, place = self._is_settled(row), self._table.place_of(row)
-            cells = {name: dict.get(row, theirs) for name, theirs in self._shared.items()}
+            cells = {name: row.get(theirs) for name, theirs in self._shared.items()}
             values: Json | None = {}
             try:
                 values = self._values(row) if is_filled or is_settled else {}
