@@ -30,7 +30,8 @@ def _in_file(path: str, settings: ReadSettings) -> Choices:
         return _in_table(path, replace(settings, header_line=header_line))
     text = "".join(read_lines(path, settings.encoding))
     first_line, *others = text.strip().splitlines() or [""]
-    if not first_line or (_HEADER.match(first_line) and not others):
+    is_header = _HEADER.match(first_line) or fold(first_line) in _LABEL_COLUMNS
+    if not first_line or (is_header and not others):
         raise ConfigError(f"{path} has no labels.")
     if kind == "json" and not _is_json(text.strip()):
         raise ConfigError(f'{path} must start with its JSON, such as ["yes", "no"].')

@@ -98,10 +98,8 @@ class AnsweredTable:
 
     def __init__(self, source: Any, name: str, gold_columns: Sequence[str] = ()) -> None:
         """For a table of gold, `gold_columns` has the names that its gold may be under."""
-        self.given, self._is_gold = (
-            GivenTable(source, name, one_of=gold_columns),
-            bool(gold_columns),
-        )
+        self.given = GivenTable(source, name, one_of=gold_columns)
+        self._is_gold = bool(gold_columns)
         self.name, self.files, self.shapes = self.given.name, self.given.files, self.given.shapes
         self._failed_files: list[str] = []
         self._is_kept: Callable[[Row], bool] = lambda _: True
@@ -126,6 +124,7 @@ class AnsweredTable:
         self.is_corrected = np.zeros(0, bool)  # The rows that have only a person's answer.
 
     def check_is_whole(self) -> None:
+        """Raises if rows of its job are missing."""
         if self.size < self.record.rows:
             raise ConfigError(
                 f"The job that made {self.name} had {self.record.rows:,} rows, and only "
@@ -176,6 +175,7 @@ class AnsweredTable:
         return found
 
     def _cells_of(self, line: Json) -> Json:
+        """Returns the cells that the output would have had for a line of the job's records."""
         answer = line["answer"] | {"answered_by": line["by"]}
         fields = Row(whole if isinstance(whole := answer.get("answer"), dict) else {})
         return {

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from itertools import filterfalse
 from typing import Any, Literal
 
 import numpy as np
@@ -225,6 +224,7 @@ class _Comparison:
         ]
 
     def _without_corrected(self, has_gold: np.ndarray, places: list[np.ndarray]) -> np.ndarray:
+        """Leaves out the rows for which any table has only a person's answer."""
         corrected = [
             table.is_corrected[own] for table, own in zip(self._tables, places, strict=True)
         ]
@@ -292,7 +292,7 @@ class _Comparison:
             if small != large and score.confidence_column:
                 both = [verdicts[small][-1], verdicts[large][-1]]
                 score.cascade = cascade_of([score, scores[large]], both, target, self._repeats)
-        self._check_gold_is_a_persons(scores[0])
+        self._warn_of_gold_elsewhere(scores[0])
         without_gold = self._paired - scores[0].rows - self._corrected
         left_out = without_gold, max(score.unpaired for score in scores)
         return Evaluation(
@@ -306,14 +306,11 @@ class _Comparison:
             self._corrected,
         )
 
-    def _check_gold_is_a_persons(self, score: Score) -> None:
-        first, source = self._tables[0], self._source
-        added = [name for name in source.columns if name not in (*first.columns, CONFIRMED)]
-        if (
-            source.is_marked
-            and score.accuracy == 1
-            and (added := [*filterfalse(is_output_column, added)])
-        ):
+    def _warn_of_gold_elsewhere(self, score: Score) -> None:
+        """A person may have marked rows, but typed the right answers in a new column."""
+        source, known = self._source, [*self._tables[0].columns, CONFIRMED]
+        added = [name for name in source.columns if not (name in known or is_output_column(name))]
+        if source.is_marked and score.accuracy == 1 and added:
             self._warnings.append(
                 f"Every marked row of {source.name} has the model's own answer. If its gold is in "
                 f"{' or '.join(map(repr, added))}, name that column as the gold."
