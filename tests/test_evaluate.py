@@ -528,3 +528,22 @@ def test_the_advice_fits_the_table(job):
         sample = job(rows, "s.csv", "--sample", "10", "--choices", "a", "b", "--confidence")
         (score,) = evaluate(sample, gold="gold").scores
         assert (score.more_rows_needed, score.is_input_too_small) == (more, more is None)
+
+
+def test_a_mark_is_for_one_of_several_equal_rows_or_samples(job):
+    output = job([{"says": says} for says in "aaba"], "out.csv", "--all_rows")
+    copy = copy_of(output, answer=list("acba"), confirmed=["x", "x", "x", ""])
+    (score,) = evaluate(output, gold_table=copy).scores
+    assert (score.rows, score.accuracy) == (3, 2 / 3)
+
+    output = job([{"says": "a"}], "out.csv", "--all_rows", "--answers_per_row", "3")
+    pd.read_csv(output).assign(confirmed="x")[1:2].to_csv("copy.csv", index=False)
+    assert evaluate(output, gold_table="copy.csv").scores[0].rows == 1
+
+
+def test_a_copy_is_gold_whatever_its_fields_are_called(job):
+    rows, *flags = records({"a": "x", "says": "y"}, a={"type": "string"}, says={"type": "string"})
+    for more in ([], ["--answer_column", "own"]):
+        output = job(rows, "out.csv", "--all_rows", *flags, *more)
+        (score,) = evaluate(output, gold_table=copy_of(output, confirmed="x")).scores
+        assert (len(score.fields), score.accuracy) == (2, 1)

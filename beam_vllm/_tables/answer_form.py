@@ -1,6 +1,7 @@
 """The form of a job's answers, and how an answer that a person gave is read and checked."""
 
 import contextlib
+import datetime
 import decimal
 import json
 import re
@@ -12,6 +13,7 @@ from beam_vllm._core import (
     Json,
     Row,
     brief,
+    cell_text,
     columns_like,
     describe,
     free_names,
@@ -19,9 +21,9 @@ from beam_vllm._core import (
     to_text,
 )
 from beam_vllm._tables.columns import field_paths
-from beam_vllm._tables.given_tables import GivenTable, comparable, numbered
+from beam_vllm._tables.given_tables import GivenTable, comparable, shared_columns
 from beam_vllm._tables.schema_types import allows_null, schema_at, without_null
-from beam_vllm._tables.typed_values import ColumnSurvey, ValueType, is_blank, read_value
+from beam_vllm._tables.typed_values import ColumnSurvey, Kind, ValueType, is_blank, read_value
 from beam_vllm._tasks import Constraint, as_the_model_writes, misfit
 
 # The names that lead to a field. The path of the whole answer is empty.
@@ -74,18 +76,11 @@ class AnswerForm:
         free = free_names(keys.values(), taken, self._answer_column if is_prefixed else "")
         return {path: free[key] for path, key in keys.items()}
 
-    def columns_in(
-        self, columns: Sequence[str], names: Mapping[Path, str], *, is_copy: bool
-    ) -> dict[Path, str]:
-        """Returns those of a table's columns that have the fields' `names`, or else the answer's.
-
-        In a copy of an output, ours is `answer_2` if that job's input had an `answer` too.
-        """
-        found = {}
-        for path, name in names.items():
-            others = {*names.values()} - {name}
-            if like := [one for one in numbered(name, columns) if one not in others]:
-                found[path] = like[-1 if is_copy else 0]
+    @staticmethod
+    def columns_in(columns: Iterable[str], names: Mapping[Path, str]) -> dict[Path, str]:
+        """Returns a table's columns that have the fields' `names`, or else the answer's."""
+        shared = shared_columns(names.values(), columns)
+        found = {path: shared[name] for path, name in names.items() if name in shared}
         return {path: name for path, name in found.items() if path} or found
 
     def values_of(self, answer: Any) -> dict[Path, Any]:
@@ -105,21 +100,19 @@ class AnswerForm:
     def merged(self, earlier: Any, later: Any, path: Path = ()) -> Any:
         """Returns the later answer, with the earlier one's values in the fields that it lacks."""
         if self.is_open and isinstance(later, dict):
-            if not isinstance(
-                earlier, dict
-            ):  # The program gives one value, in the column `answer`.
-                return (
-                    later.get("answer", later) if earlier is not None or len(later) == 1 else later
-                )
-            # A table has made text of the values, so one that is the same keeps its type.
-            changed = (k for k in later if comparable(later[k]) != comparable(earlier.get(k)))
-            return earlier | {name: later[name] for name in changed}
+            return _with_a_programs_fields(earlier, later)
         if path in self.paths or not (isinstance(earlier, dict) and isinstance(later, dict)):
             return later
         return earlier | {
             name: self.merged(earlier.get(name), item, (*path, name))
             for name, item in later.items()
         }
+
+    def completed(self, answer: Any, paths: Iterable[Path] | None = None) -> Any:
+        """Returns a record with no value in each field that it lacks, or in those at `paths`."""
+        if () in self.paths or not isinstance(answer, dict):
+            return answer
+        return self.merged(_nested(dict.fromkeys(self.paths if paths is None else paths)), answer)
 
     def _values_below(self, path: Path, value: Any) -> dict[Path, Any]:
         below = [one for one in self.paths if one[: len(path)] == path]
@@ -140,21 +133,24 @@ class AnswerForm:
             answer = _without_blanks(answer, self.schema, self.schema)
         if self._constraint is None:
             return answer
-        try:
-            return jsonable(self._constraint.parse(json.dumps(answer) if self.schema else answer))
-        except Exception as error:  # A model's own validators may raise anything.
-            # A workbook holds a moment in UTC, but without its zone, which the schema may require.
-            if (in_utc := self._in_utc(answer)) != answer:
-                with contextlib.suppress(ValueError):
-                    return self.checked(in_utc)
-            reason = " ".join(describe(error).split())[:300]
-            raise ValueError(f"the answer does not fit its form: {reason}") from None
+        reason = ""
+        # A workbook holds a moment in UTC with no zone, and the schema may need one or forbid one.
+        for one in (answer, self._with_other_zones(answer)):
+            try:
+                return jsonable(self._constraint.parse(json.dumps(one) if self.schema else one))
+            except Exception as error:  # A model's own validators may raise anything.
+                reason = reason or " ".join(describe(error).split())[:300]
+        raise ValueError(f"the answer does not fit its form: {reason}")
 
-    def _in_utc(self, value: Any, path: Path = ()) -> Any:
+    def _with_other_zones(self, value: Any, path: Path = ()) -> Any:
+        """Gives UTC to each moment that has no zone, and takes it from each that has it."""
         if isinstance(value, dict) and path not in self.paths:
-            return {name: self._in_utc(item, (*path, name)) for name, item in value.items()}
-        is_moment = path in self._types and self._types[path].kind == "moment"
-        return f"{value}Z" if is_moment and _WITHOUT_ZONE.fullmatch(str(value)) else value
+            return {name: self._with_other_zones(one, (*path, name)) for name, one in value.items()}
+        if not (
+            path in self._types and self._types[path].kind == "moment" and isinstance(value, str)
+        ):
+            return value
+        return f"{value}Z" if _WITHOUT_ZONE.fullmatch(value) else value.removesuffix("Z")
 
     def checked_part(self, answer: Any) -> Any:
         """Like `checked`, but the answer may lack fields, and any field may have no value."""
@@ -196,6 +192,9 @@ class AnswerForm:
         value = read_value(cell, type_, column)
         if value is None:
             return [] if type_.is_list and not self._allows_null(path) else None
+        is_in_a_workbook = is_exact and type_.kind == "moment" and isinstance(cell, datetime.date)
+        if is_in_a_workbook and _WITHOUT_ZONE.fullmatch(value):
+            return f"{value}Z"  # Our workbook holds it in UTC.
         if self.schema and isinstance(value, str) and not (is_exact or "\n" in value):
             value = value if type_.labels else value.strip()
         return _as_json(value, schema_at(self.schema, path), self.schema) if self.schema else value
@@ -213,7 +212,9 @@ class AnswerReader:
         self, form: AnswerForm, table: GivenTable, columns: Mapping[Path, str], *, is_exact: bool
     ) -> None:
         self._form, self.columns, self._is_exact = form, columns, is_exact
-        self._surveys = {p: ColumnSurvey(has_semicolons=table.has_semicolons) for p in columns}
+        self._surveys = {
+            p: ColumnSurvey(has_semicolons=table.has_semicolons, is_copy=is_exact) for p in columns
+        }
         for row in table.rows() if form.schema else ():
             for path, name in columns.items():
                 self._surveys[path].add(row.get(name))
@@ -223,25 +224,57 @@ class AnswerReader:
 
     def read(self, row: Row) -> Any:
         """Returns the answer, with the fields that the row has. Raises ValueError."""
-        answer: Json = {}
+        values = {}
         for path, name in self.columns.items():
             # A dict or a line of JSON may leave a field out.
             if path and not (name in row or columns_like(name, row)):
                 continue
             try:
-                value = self._form.value_at(
+                values[path] = self._form.value_at(
                     path, row.get(name), self._surveys[path], is_exact=self._is_exact
                 )
             except ValueError as error:
                 reason = f"the answer does not fit its form: {name}: {error}" if path else error
                 raise ValueError(reason) from None
-            if not path:
-                return value
-            parent = answer
-            for step in path[:-1]:
-                parent = parent.setdefault(step, {})
-            parent[path[-1]] = value
-        return answer
+        if () not in values:
+            return _nested(values)
+        # In a marked row, the cell of the whole answer has all its fields that have a value.
+        return self._form.completed(values[()]) if self._is_exact else values[()]
+
+
+def _nested(values: Mapping[Path, Any]) -> Json:
+    answer: Json = {}
+    for path, value in values.items():
+        parent = answer
+        for step in path[:-1]:
+            parent = parent.setdefault(step, {})
+        parent[path[-1]] = value
+    return answer
+
+
+def _with_a_programs_fields(earlier: Any, later: Json) -> Any:
+    """Puts a table's cells into a result whose fields no schema names."""
+    if isinstance(earlier, dict):
+        return earlier | {
+            name: _typed_like(cell, earlier.get(name)) for name, cell in later.items()
+        }
+    # A result that is no dict has the one column `answer`.
+    is_one_value = "answer" in later and (earlier is not None or len(later) == 1)
+    return _typed_like(later["answer"], earlier) if is_one_value else later
+
+
+def _typed_like(cell: Any, own: Any) -> Any:
+    """Returns a cell with the type of the program's own value, if it can be read as that."""
+    if comparable(cell) == comparable(own):
+        return own
+    if isinstance(own, str) and cell is not None:
+        return cell_text(cell)
+    kinds: dict[type, Kind] = {bool: "boolean", int: "integer", float: "number", dict: "json"}
+    if isinstance(cell, str) and (type(own) in kinds or isinstance(own, list)):
+        type_ = ValueType(kinds.get(type(own), "json"), is_list=isinstance(own, list))
+        with contextlib.suppress(ValueError):
+            return _as_json(read_value(cell, type_, ColumnSurvey()), {"type": type_.kind}, {})
+    return cell
 
 
 def _key(path: Path) -> str:

@@ -93,7 +93,7 @@ class AnsweredTable:
     Attributes:
         record: That of the job which made it. It is empty for a table that was made elsewhere.
         shapes: How many rows have each set of columns.
-        is_marked: Whether it has only the rows that a person marked. See `keep_settled`.
+        is_marked: Whether only its marked rows have gold. See `keep_settled`.
     """
 
     def __init__(self, source: Any, name: str, gold_columns: Sequence[str] = ()) -> None:
@@ -102,7 +102,8 @@ class AnsweredTable:
         self._is_gold = bool(gold_columns)
         self.name, self.files, self.shapes = self.given.name, self.given.files, self.given.shapes
         self._failed_files: list[str] = []
-        self._is_kept: Callable[[Row], bool] = lambda _: True
+        self._is_settled: Callable[[Row], bool] = lambda _: True
+        self._golds: Sequence[str] = ()
         self.is_marked = False
         self.record = self._record(source)
         in_table = {name for shape in self.shapes for name in shape}
@@ -122,6 +123,7 @@ class AnsweredTable:
         self.numbers: dict[str, np.ndarray] = {}
         self._keys: dict[str, np.ndarray] = {}
         self.is_corrected = np.zeros(0, bool)  # The rows that have only a person's answer.
+        self.has_mark = np.zeros(0, bool)
 
     def check_is_whole(self) -> None:
         """Raises if rows of its job are missing."""
@@ -132,11 +134,10 @@ class AnsweredTable:
                 "back beside it, or write it again with --all_rows."
             )
 
-    def keep_settled(self, others: Sequence[str], advice: str) -> None:
-        """Drops the rows that a person has not settled, as `GivenTable.settled` tells them."""
-        self._is_kept = self.given.settled(others, advice)
-        self.is_marked = self.given.mark_column(others) is not None
-        self.size = sum(1 for _ in self.rows())
+    def keep_settled(self, golds: Sequence[str], inputs: Sequence[str], advice: str) -> None:
+        """Empties the gold of the rows that a person has not settled."""
+        self._is_settled, self._golds = self.given.settled([*inputs, *golds], advice), golds
+        self.is_marked = self.given.mark_column([*inputs, *golds]) is not None
 
     def _outputs(self) -> list[str]:
         """The paths that its files were written to. A single shard stands for itself."""
@@ -155,7 +156,9 @@ class AnsweredTable:
         """Gives the rows. A corrected one has the model's own answer, if the job kept that."""
         own = {digest: iter(lines) for digest, lines in self._replaced_answers.items()}
         by, sample = (self.record.columns.get(key, "") for key in ("answered_by", "sample"))
-        for row in filter(self._is_kept, itertools.chain(self.given.rows(), self._failed_rows())):
+        for row in itertools.chain(self.given.rows(), self._failed_rows()):
+            if self.is_marked and not self._is_settled(row):
+                row.update(dict.fromkeys(self._golds))
             if own and dict.get(row, by) == CORRECTIONS:
                 cells = {name: dict.get(row, name) for name in self.record.input_columns}
                 lines = own.get(row_digest(cells, dict.get(row, sample)), iter(()))
@@ -219,6 +222,8 @@ class AnsweredTable:
         `golds` are this table's gold columns. Ours gives way to one of those, and is then `NAME_2`.
         """
         fields = self.fields()
+        if name is None and gold and not golds and columns_like(gold, fields.values()):
+            name = gold  # In a copy of this output, the gold is in the model's own column.
         if name is None or not columns_like(name, self.record.columns.values()):
             wanted = name or re.sub(r"(?i)^gold[ _]|[ _]gold$", "", gold or "answer")
             usual = [self.record.voted.removeprefix(FIELD)] if self.record.voted else []
@@ -299,7 +304,10 @@ class AnsweredTable:
 
     def survey(self, names: Sequence[str]) -> dict[str, ColumnSurvey]:
         """Returns what the cells of these columns show of how each is written."""
-        found = {name: ColumnSurvey(has_semicolons=self.given.has_semicolons) for name in names}
+        found = {
+            name: ColumnSurvey(has_semicolons=self.given.has_semicolons, is_copy=self.is_marked)
+            for name in names
+        }
         # Rows with no mark have been through the same spreadsheet, so they count here.
         for row in self.given.rows() if self.is_marked else self.rows():
             for name, survey in found.items():
@@ -317,7 +325,7 @@ class AnsweredTable:
         self.values = {name: Values(rule) for name, rule in rules.items()}
         hashes = {name: array.array("q") for name in keys}
         floats = {name: array.array("d") for name in numbers}
-        corrected, problems = bytearray(), []
+        corrected, marks, problems = bytearray(), bytearray(), []
         for row in self.rows():
             for name, values in self.values.items():
                 try:
@@ -329,10 +337,11 @@ class AnsweredTable:
             for name, figures in floats.items():
                 figures.append(_number(dict.get(row, name)))
             corrected.append(dict.get(row, answered_by or "") == CORRECTIONS)
+            marks.append(self.is_marked and self._is_settled(row))
         refuse_rows(self.name, problems)
         self._keys = {name: np.asarray(column) for name, column in hashes.items()}
         self.numbers = {name: np.asarray(column) for name, column in floats.items()}
-        self.is_corrected = np.asarray(corrected, bool)
+        self.is_corrected, self.has_mark = np.asarray(corrected, bool), np.asarray(marks, bool)
 
     def keys(self, columns: Sequence[str]) -> np.ndarray:
         key = np.zeros(self.size, np.int64)

@@ -147,7 +147,7 @@ class _Comparison:
         """Sees to it that neither side of the comparison holds the other's answers."""
         inputs = self._tables[0].inputs(self._answers[0])
         advice = f"If the gold is in a column of its own, name that with {setting('gold')}."
-        gold_table.keep_settled([*inputs, *self._golds], advice)
+        gold_table.keep_settled(self._golds, inputs, advice)
         for table, own in zip(self._tables, self._answers, strict=True):
             if table.given.has_marks([*table.inputs(own), *own]):
                 raise ConfigError(
@@ -240,7 +240,9 @@ class _Comparison:
     def _columns_to_match(self, gold_table: AnsweredTable) -> dict[str, str]:
         others = [name for name in gold_table.columns if name not in self._golds]
         if matched := shared_columns(self._shown[0], others):
-            return matched
+            # A person who accepts one sample of a row says nothing about its others.
+            sample = self._tables[0].record.columns.get("sample") if gold_table.is_marked else None
+            return matched | shared_columns(filter(None, [sample]), others)
         raise ConfigError(
             f"{gold_table.name} has none of the input's columns, by which its rows are matched. "
             f"Give it one of {', '.join(self._shown[0][:40])}."

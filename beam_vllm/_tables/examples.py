@@ -19,6 +19,7 @@ from beam_vllm._core import (
     brief,
     columns_like,
     did_you_mean,
+    free_names,
     must_be,
     setting,
 )
@@ -26,6 +27,7 @@ from beam_vllm._tables import ngrams
 from beam_vllm._tables.answer_form import AnswerForm, AnswerReader, Path
 from beam_vllm._tables.given_tables import (
     GivenTable,
+    comparable,
     refuse_rows,
     shared_columns,
     tables_in,
@@ -66,6 +68,10 @@ class Examples:
         self.count, self._builder, self._form = settings.examples_per_row, builder, form
         self.items: list[Example] = []
         self._identities = np.empty(0, np.int64)
+        self._vote_on = None if form.schema else settings.vote_on
+        self._vote_column = free_names(["vote"], input_columns, settings.answer_column or "")[
+            "vote"
+        ]
         named = _names_in(settings.example_answer)
         for source in tables_in(settings.examples, setting("examples")):
             table = GivenTable(*source, builder.fields, named or [*form.names().values()], flags)
@@ -93,7 +99,8 @@ class Examples:
         for row in rows:
             try:
                 answer = reader.read(row) if mark or reader.has_answer(row) else _NO_ANSWER
-                if answer is _NO_ANSWER or (answer := self._checked(answer, mark)) is _NO_ANSWER:
+                answer = answer if answer is _NO_ANSWER else self._checked(answer, mark)
+                if answer is _NO_ANSWER or (mark and self._is_outvoted(answer, row)):
                     skipped += 1
                     continue
                 question = builder.example_cells(row, [*columns.values(), mark or ""])
@@ -110,8 +117,16 @@ class Examples:
             )
         if skipped:
             total = skipped + len(items)
-            LOG.warning(f"Skipped {skipped:,} of {total:,} examples, which have no answer.")
+            LOG.warning(f"Skipped {skipped:,} of {total:,} examples, which have no answer to show.")
         return items
+
+    def _is_outvoted(self, answer: Any, row: Row) -> bool:
+        """Whether a person changed a row's vote, and left the text that led to the wrong one."""
+        if not self._vote_on or (vote := row.get(self._vote_column)) is None:
+            return False
+        with contextlib.suppress(re.error):  # The job names that mistake itself.
+            return comparable(re.findall(self._vote_on, answer)[-1:]) != comparable([vote])
+        return False
 
     def _checked(self, answer: Any, mark: str | None) -> Any:
         """A marked row may have no value where the model must give one. That cannot be shown."""
@@ -196,9 +211,13 @@ def _usual_columns(
 ) -> tuple[dict[Path, str], list[str]]:
     """Returns the columns that are named as in the output, and all that cannot be marks or ours."""
     candidates = [name for name in table.columns if not columns_like(name, fields)]
-    is_copy = table.mark_column([*fields, *form.names().values()]) is not None
-    found = form.columns_in(candidates, form.names(), is_copy=is_copy)
-    found = found or form.columns_in(candidates, form.names(is_prefixed=False), is_copy=is_copy)
+    names = form.names()
+    tries = [names, form.names(is_prefixed=False)]
+    if table.mark_column([*fields, *names.values()]):
+        # Ours gave way to the input's columns. In a pipeline, only the copy itself can show that.
+        shown = [name for name in names.values() if columns_like(f"{name}_2", table.columns)]
+        tries.insert(0, form.names(input_columns or shown))
+    found = next(filter(None, (form.columns_in(candidates, one) for one in tries)), None)
     if not found:
         raise ConfigError(
             f"Say with {setting('example_answer')} which column of {table.name} holds the right "

@@ -118,7 +118,7 @@ class FileJob:
             if not is_old_corrections(run)
         }
         kept, counts = self._kept_answers(earlier)
-        old = earlier and OldCorrections(earlier, job.columns, *self._how_rows_are_found)
+        old = earlier and OldCorrections(earlier, job, workspace.old, self.items, scan.first_paths)
         corrections = self._corrections(old.settled if old else ())
         self._new_corrections = corrections.new if corrections is not None else []
         if earlier and corrections and not (kept or options.fresh):

@@ -201,7 +201,7 @@ class GivenTable:
 def _mark(row: Row, column: str | None) -> str:
     """Returns a row's mark. A person may have added a column `Confirmed` beside ours."""
     cells = (row[name] for name in row if column and fold(name) == fold(column))
-    marks = (cell_text(cell).strip().casefold().removesuffix("\ufe0f") for cell in cells)
+    marks = (comparable(cell).casefold().removesuffix("\ufe0f") for cell in cells)
     return next(filter(None, marks), "")
 
 
@@ -254,13 +254,9 @@ def is_output_column(name: str) -> bool:
 
 def numbered(name: str, columns: Iterable[str]) -> list[str]:
     """Returns the columns `name`, `name_2` and so on, which ours become where a name is taken."""
-    suffixes = ((re.fullmatch(r"(?s)(.*)_(\d+)", one), one) for one in columns)
-    found = [
-        (1 if fold(one) == fold(name) else int(suffix[2]) if suffix else 0, one)
-        for suffix, one in suffixes
-        if fold(name) in (fold(one), suffix and fold(suffix[1]))
-    ]
-    return [one for _, one in sorted(found, key=lambda pair: (pair[0], pair[1] == name))]
+    columns = list(columns)
+    names = [name, *(f"{name}_{number}" for number in range(2, 10))]
+    return [found[0] for one in names if (found := columns_like(one, columns))]
 
 
 def shared_columns(ours: Iterable[str], theirs: Iterable[str]) -> dict[str, str]:

@@ -12,8 +12,9 @@ import pyarrow as pa
 from beam_vllm._client import decode
 from beam_vllm._core import FIELD, ConfigError, Failure, Json, Record, Row, jsonable, to_json
 from beam_vllm._job import FirstPaths, temporary_file_errors
-from beam_vllm._tables.columns import CORRECTIONS, AnswerColumns
+from beam_vllm._tables.columns import CORRECTIONS
 from beam_vllm._tables.corrections import Settled
+from beam_vllm._tables.job import TableJob
 from beam_vllm._tables.job_record import JobRecord
 from beam_vllm._tables.kept import (
     KeptAnswers,
@@ -141,9 +142,9 @@ class OldCorrections:
     def __init__(
         self,
         records: Records,
-        columns: AnswerColumns,
+        job: TableJob,
+        job_record: JobRecord,
         items: Callable[[], Iterable[Row | Failure]],
-        old_columns: Sequence[str],
         first_paths: FirstPaths,
     ) -> None:
         runs = {name: run for name, run in records.runs.items() if is_old_corrections(run)}
@@ -151,10 +152,16 @@ class OldCorrections:
         self.other_lines: list[bytes] = []
         if runs:
             # Models' answers are matched too, so that each of several equal rows finds its own.
-            kept = KeptAnswers(records, records.runs, columns, items, old_columns, first_paths)
+            columns = job_record.input_columns
+            kept = KeptAnswers(records, records.runs, job.columns, items, columns, first_paths)
+            # Such a correction was the whole answer, so a field that it left out had no value.
+            fields = {
+                key.removeprefix(FIELD) for key in job_record.columns if key.startswith(FIELD)
+            }
+            paths = [path for path in job.form.paths if ".".join(path) in fields or not fields]
             for row in (item for item in items() if isinstance(item, Row)):
                 if (line := kept.line_of(row)) and line["run"] in runs:
-                    values = {"answer": line["answer"].get("answer")}
+                    values = {"answer": job.form.completed(line["answer"].get("answer"), paths)}
                     place = f"The correction of {row.file}, line {row.line} ({_HOW_TO_EDIT})"
                     self.settled.append(Settled(row, values, [*row], True, False, place))
             self.other_lines = [

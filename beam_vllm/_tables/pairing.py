@@ -17,10 +17,7 @@ def pair(tables: Sequence[AnsweredTable], columns: Sequence[str]) -> list[np.nda
     """Each table's places of the rows that all have. Equal rows are paired in their order."""
     if len(tables) == 1:
         return [np.arange(tables[0].size)]
-    keys = [table.keys(columns) for table in tables]
-    for key in keys:
-        order = np.argsort(key, kind="stable")
-        key[order] += np.arange(len(key)) - np.searchsorted(key[order], key[order])
+    keys = [_told_apart(table.keys(columns)) for table in tables]
     shared = functools.reduce(np.intersect1d, keys)
     if not (columns and len(shared)):
         raise ConfigError(
@@ -39,9 +36,8 @@ def gold_columns(table: AnsweredTable, gold_table: AnsweredTable) -> list[str]:
         fields = fields or {"answer": table.answer_column(None, None, [])}
     inputs = table.record.input_columns or set(table.columns) - {*fields.values()}
     inputs = [*shared_columns(inputs, theirs).values()]
-    others = [
-        name for name in theirs if name not in (*inputs, gold_table.given.mark_column(inputs))
-    ]
+    mark = gold_table.given.mark_column([*inputs, *fields.values()])
+    others = [name for name in theirs if name not in (*inputs, mark)]
     named = [shared_columns(pair[::-1], others) for pair in fields.items()]
     golds = [next(iter(found.values())) for found in named if found]
     if not golds and len(others) != 1:
@@ -60,26 +56,45 @@ def match_gold(
     `columns` gives the gold table's name for each column that is matched.
     """
     has_gold = np.any([one.at(np.arange(gold.size)) != EMPTY for one in gold.values.values()], 0)
-    places = np.flatnonzero(has_gold | gold.is_marked)
-    theirs, ours = gold.keys([*columns.values()])[places], table.keys([*columns])
-    known, first, group = np.unique(theirs, return_index=True, return_inverse=True)
+    has_gold |= gold.has_mark
+    theirs, ours, names = (
+        gold.keys([*columns.values()]),
+        table.keys([*columns]),
+        [*columns.values()],
+    )
+    unmatched = np.flatnonzero(has_gold & ~np.isin(theirs, ours))
+    if len(unmatched) == has_gold.sum():
+        raise ConfigError(
+            f"No row of {gold.name} matches one of {table.name}. It has "
+            f"{name_rows(gold, unmatched[:1], names)}, and the other has "
+            f"{name_rows(table, np.arange(1), [*columns])}."
+        )
+    if gold.is_marked:
+        # In a copy of the output, equal rows stand in the output's order.
+        counts = [
+            dict(zip(*np.unique(keys, return_counts=True), strict=True)) for keys in (theirs, ours)
+        ]
+        whole = [key for key, count in counts[0].items() if counts[1].get(key) == count]
+        theirs, ours = (np.where(np.isin(k, whole), _told_apart(k), k) for k in (theirs, ours))
+    places = np.flatnonzero(has_gold)
+    known, first, group = np.unique(theirs[places], return_index=True, return_inverse=True)
     for values in gold.values.values():
         differs = values.at(places) != values.at(places[first[group]])
         if differs.any():
             raise ConfigError(
                 f"{gold.name} has different gold for one row of {table.name}: "
-                f"{name_rows(gold, places[differs], [*columns.values()])}. Correct it, or give "
-                "both tables a column that tells those rows apart."
+                f"{name_rows(gold, places[differs], names)}. Correct it, or give both tables a "
+                "column that tells those rows apart."
             )
     found = np.minimum(np.searchsorted(known, ours), len(known) - 1)
-    is_matched = known[found] == ours
-    if not is_matched.any():
-        ours_named = name_rows(table, np.arange(1), [*columns])
-        raise ConfigError(
-            f"No row of {gold.name} matches one of {table.name}. It has "
-            f"{name_rows(gold, places[:1], [*columns.values()])}, and the other has {ours_named}."
-        )
-    return np.where(is_matched, places[first[found]], -1), places[~np.isin(theirs, ours)]
+    return np.where(known[found] == ours, places[first[found]], -1), unmatched
+
+
+def _told_apart(keys: np.ndarray) -> np.ndarray:
+    """Adds to each key the number of equal ones before it."""
+    order, keys = np.argsort(keys, kind="stable"), keys.copy()
+    keys[order] += np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return keys
 
 
 def name_rows(table: AnsweredTable, places: np.ndarray, columns: Sequence[str]) -> str:

@@ -86,10 +86,11 @@ class ColumnSurvey:
 
     Attributes:
         has_semicolons: Whether those separate the table's cells, which leaves either mark likely.
+        is_copy: Whether we wrote most of its cells, in which a point never groups thousands.
     """
 
-    def __init__(self, *, has_semicolons: bool = False) -> None:
-        self.has_semicolons = has_semicolons
+    def __init__(self, *, has_semicolons: bool = False, is_copy: bool = False) -> None:
+        self.has_semicolons, self.is_copy = has_semicolons, is_copy
         self.decimal_marks: set[str] = set()
         self.day_first: set[bool] = set()
         self.currencies: set[str] = set()
@@ -246,7 +247,8 @@ def _number(text: str, kind: Kind, column: ColumnSurvey, *, is_typed: bool) -> A
     readings = amount.readings
     if len(set(readings.values())) == 1 or not is_typed:
         return next(iter(readings.values()))
-    if len(column.decimal_marks) == 1:
+    may_be_ours = column.is_copy and "." in text and "," in column.decimal_marks
+    if len(column.decimal_marks) == 1 and not may_be_ours:
         return readings[next(iter(column.decimal_marks))]
     # With nothing to go by, a point is read as JSON has it, and a whole number has no decimals.
     if not (column.decimal_marks or column.has_semicolons or (kind == "number" and "," in text)):
@@ -254,7 +256,7 @@ def _number(text: str, kind: Kind, column: ColumnSurvey, *, is_typed: bool) -> A
     small, large = sorted(map(decimal.Decimal, readings.values()), key=decimal.Decimal.copy_abs)
     raise ValueError(
         f"{brief(text)} could be {small.normalize():f} or {large}, and the rest of its column "
-        f"does not tell. Write {small}0 or {large}."
+        f"does not tell. Write {small}0 or {large}, or use one decimal mark throughout."
     )
 
 

@@ -151,6 +151,58 @@ def test_an_inputs_own_column_answer_is_not_the_persons(run, asked):
     assert (column("answer"), column("answer_2")) == (["theirs"] * 2, ["mine", "yes"])
 
 
+def test_a_column_with_a_number_after_its_name_is_not_the_answer(asked, server):
+    write_rows(["a yes", "b yes"], answer_2023="old")
+    fixes = table(
+        "id,text,answer_1,answer_2023,answer,answer_2,confirmed\n0,a yes,x,old,mine,y,1.0\n"
+    )
+    asked(f"{JOB} {fixes} --examples fixes.csv")
+    assert (column("answer")[0], server.bodies[0]["messages"][1]["content"]) == ("mine", "mine")
+
+
+def test_a_field_named_confirmed_is_no_mark(asked, server):
+    server.intercept = lambda request: answer(request, '{"shop": "Acme", "confirmed": true}')
+    fields = {"shop": {"type": "string"}, "confirmed": {"type": "boolean"}}
+    job = f"{JOB} --schema '{json.dumps({'properties': fields})}'"
+    asked(f"{job} --all_rows --output all.csv")
+    read("all.csv").assign(shop="Bolt", confirmed_2=["", "x", "", "", ""]).to_csv(
+        "copy.csv", index=False
+    )
+    asked(f"{job} --corrections copy.csv --examples copy.csv")
+    assert (column("shop")[:3], column("confirmed")) == (["Acme", "Bolt", "Acme"], [True] * 5)
+    assert server.bodies[0]["messages"][1]["content"] == '{"shop":"Bolt","confirmed":true}'
+
+
+def test_ids_that_are_equal_as_numbers_stay_apart(asked):
+    write_jsonl("in.jsonl", [{"id": name, "text": "a yes"} for name in ("1.1", "1.10")])
+    for flags in (table("id,answer\n1.10,mine\n"), ""):
+        asked(f"{JOB} {flags}")
+        assert column("answer") == ["yes", "mine"]
+
+
+def test_a_decimal_comma_in_a_copy_changes_no_other_number(run, asked, records):
+    asked(f"{records} --all_rows --output all.csv")
+    status, _, err = run(f"{records} {review('all.csv', [0, 1], total={0: '2,5', 1: '1.125'})}")
+    assert (status, "line 3" in err) == (2, True)
+
+
+def test_a_field_that_was_deleted_from_a_whole_answer_has_no_value(asked, records):
+    job = f"{records} --no_flatten"
+    asked(f"{job} --all_rows --output all.csv")
+    asked(f"{job} " + review("all.csv", [0], answer={0: '{"shop": "Acme", "zip": "1"}'}))
+    assert column("answer")[0] == {"shop": "Acme", "zip": "1", "total": None}
+
+
+def test_a_moment_keeps_its_time_through_a_workbook(asked, server):
+    server.intercept = lambda request: answer(request, '{"at": "2024-01-02T03:00:00+02:00"}')
+    schema = {"properties": {"at": {"type": "string", "format": "date-time"}}}
+    job = f"{JOB} --schema '{json.dumps(schema)}'"
+    asked(f"{job} --all_rows --output all.xlsx")
+    pd.read_excel("all.xlsx").assign(confirmed="x").to_excel("copy.xlsx", index=False)
+    asked(f"{job} --corrections copy.xlsx")
+    assert column("at")[0] == "2024-01-02T01:00:00+00:00"
+
+
 def test_what_a_spreadsheet_did_to_unmarked_rows_changes_nothing(asked, records):
     asked(f"{records} --all_rows --output all.csv")
     copy = review("all.csv", [0], zip=dict.fromkeys(range(1, 5), "2134"), total={0: "2"})
@@ -276,13 +328,22 @@ def test_a_vote_is_corrected_in_its_own_column(asked):
     assert (column("vote")[:2], column("answer")[0]) == (["maybe", "no"], "yes")
 
 
-def test_a_programs_other_fields_stay(asked):
+def test_a_text_whose_vote_was_changed_is_no_example(asked, server):
+    job = f"{JOB} --model large --vote 3 --vote_on '\\w+'"
+    asked(f"{job} --all_rows --output all.csv")
+    review("all.csv", [0, 1], vote={0: "no"})
+    asked(f"{job} --examples reviewed.csv")
+    assert {turn["content"] for body in server.bodies for turn in body["messages"][1::2]} == {"no"}
+
+
+def test_a_programs_other_fields_stay_and_all_keep_their_types(asked):
     Path("mine.py").write_text(
         "async def program(row, ask):\n    return {'n': 1, 'answer': (await ask(row['text'])).text}"
     )
     asked("--input in.jsonl --program mine.py:program " + table("id,answer\n0,a\n2,b\n"))
     assert column("answer")[:2] == ["a", "no"]
-    assert column("n") == [1, 1, None, 1, 1]
+    asked("--input in.jsonl --program mine.py:program " + table("id,n\n1,5\n"))
+    assert column("n") == [1, 5, None, 1, 1]
 
 
 def test_bad_corrections_are_all_named_before_the_engine_starts(run, server):

@@ -112,15 +112,17 @@ class Review:
     def _find_columns(self, form: AnswerForm) -> None:
         table, shared = self._table, [*self._shared.values()]
         others = [name for name in table.columns if name not in shared]
-        names = form.names(shared)
+        names = form.names(self._columns)
         self._has_marks = table.mark_column([*shared, *names.values()]) is not None
-        found = {} if form.is_open else form.columns_in(others, names, is_copy=self._has_marks)
+        found = {} if form.is_open else form.columns_in(others, names)
         self._is_settled = table.settled([*shared, *found.values()])
 
         def column_for(key: str) -> str | None:
-            name = free_names([key], (), self._job.columns.layout.answer_column)[key]
-            like = [one for one in numbered(name, others) if one not in found.values()]
-            return like[-1] if like and key in self._job.columns.types else None
+            taken = [*self._columns, *names.values()]
+            name = free_names([key], taken, self._job.columns.layout.answer_column)[key]
+            return (
+                shared_columns([name], others).get(name) if key in self._job.columns.types else None
+            )
 
         self._sample, self._vote = column_for("sample"), column_for("vote")
         if form.is_open:
@@ -170,6 +172,9 @@ class Review:
         values = {"answer": self._reader.read(row)} if self._reader.columns else {}
         return values | ({"vote": cell_text(row.get(self._vote)) or None} if self._vote else {})
 
+    def _spelling(self, cells: Json) -> tuple[str, ...]:
+        return tuple(cell_text(cells.get(name)).strip() for name in self._shared)
+
     def _pair(self, lines: list[_Line], rows: list[Row]) -> Iterator[str]:
         """Settles the rows that share their cells with these lines, and gives any problems."""
         settled = [line for line in lines if line.cells and line.values is not None]
@@ -177,10 +182,16 @@ class Review:
             one for one in settled if comparable(one.values) != comparable(settled[0].values)
         ]
         if settled and not differing and (len(rows) == 1 or all(line.cells for line in lines)):
-            line, by_sample = settled[0], self._sample is not None
-            for row in rows:
-                one = Settled(row, line.values or {}, [*self._shared], by_sample, True, line.place)
-                self.settled.append(one)
+            # The ids 1.1 and 1.10 compare equal, so a row that is spelled as in the table wins.
+            spellings = {self._spelling(line.cells or {}) for line in settled}
+            exact = [row for row in rows if self._spelling(row) in spellings] or rows
+            line, is_for_all = settled[0], len(exact) == len(rows)
+            by_sample = self._sample is not None or not is_for_all
+            for row in exact:
+                values, columns = line.values or {}, [*self._shared]
+                self.settled.append(
+                    Settled(row, values, columns, by_sample, is_for_all, line.place)
+                )
         elif not settled or (self._has_marks and len(lines) == len(rows)):
             # In a copy of the output, equal rows stand in the input's order.
             for line, row in zip(lines, rows, strict=False):
