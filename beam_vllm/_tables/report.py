@@ -93,7 +93,7 @@ def _findings(score: Score, target: float) -> Iterator[str]:
         if score.more_rows_needed:
             hope = f"Label at least {score.more_rows_needed:,} more rows before you look again."
         elif score.is_input_too_small:
-            hope = "The job has too few rows to prove one, so choose a lower target."
+            hope = "The job has too few rows to prove one."
         yield f"No threshold is sure to give {goal} on these rows. {hope}"
     if score.cascade:
         yield _cascade(score.cascade, goal)
