@@ -91,6 +91,16 @@ def test_an_unclear_table_of_labels_is_refused(text, handler, capsys):
     assert "labels.csv" in capsys.readouterr().err
 
 
+def test_a_file_of_labels_in_another_encoding_takes_the_flag_that_is_advised(handler, capsys):
+    Path("labels.txt").write_text("café\nthé\n", "cp1252")
+    command = ["run", "--input", "in.txt", "--choices", "@labels.txt", "--preview"]
+    assert (main(command), "--encoding" in capsys.readouterr().err) == (2, True)
+    assert (main([*command, "--encoding", "cp1252"]), "- thé" in capsys.readouterr().out) == (
+        0,
+        True,
+    )
+
+
 def test_several_labels_come_once_each_in_the_given_order(handler, server):
     def reply(request):
         text = request.prompt.rpartition("\n")[2]

@@ -233,13 +233,13 @@ def test_a_persons_answers_teach_it(kind, handler, server):
     assert both and all(a["confidence"] != b["confidence"] for a, b in both)
 
 
-def test_a_reviewed_output_corrects_only_the_rows_that_were_changed(flags, server):
+def test_a_reviewed_output_corrects_only_the_rows_that_were_marked(flags, server):
     write_jsonl("in.jsonl", table())
     assert main(f"{flags} --output out.jsonl".split()) == 0
     rows = read_jsonl("out.jsonl")
     changed = [row for row in rows if row["answered_by"] == "student"][:5]
     for row in changed:
-        row["answer"] = "fraud"
+        row.update(answer="fraud", confirmed=True)
     write_jsonl("reviewed.jsonl", rows)
     assert main(f"{flags} --output out.jsonl --corrections reviewed.jsonl".split()) == 0
     corrected = [row for row in read_jsonl("out.jsonl") if row["answered_by"] == "corrections"]

@@ -121,13 +121,8 @@ class FileJob:
         old = earlier and OldCorrections(earlier, job, workspace.old, self.items, scan.first_paths)
         corrections = self._corrections(old.settled if old else ())
         self._new_corrections = corrections.new if corrections is not None else []
-        if earlier and corrections and not (kept or options.fresh):
-            # A corrected row is not asked, but `evaluate` needs the model's own answer for it.
-            own = [name for name in self._earlier_runs if self._is_this_job(name)]
-            only = corrections.whole
-            kept = KeptAnswers(earlier, own, job.columns, *self._how_rows_are_found, only=only)
-        else:
-            own = [*counts]
+        if not kept and earlier and corrections and not options.fresh:
+            kept = self._answers_of_corrected_rows(earlier, corrections)
         is_mixed = not all(map(self._is_this_job, counts))
         self.chain = job.chain(
             [kept] if kept else [],
@@ -141,14 +136,20 @@ class FileJob:
         self.to_ask = max(0, readable - settled)
 
         self._replaced_parts = self._parts_that_fresh_replaces()
-        is_saved = (
-            bool(counts) and not workspace.old.is_repaired and workspace.has_old_answers_saved()
+        # If only the records have some of the answers, later runs must go on from them too.
+        is_in_checkpoint = not counts or (
+            not workspace.old.is_repaired and workspace.has_old_answers_saved()
         )
+        runs = {
+            name: run
+            for name, run in self._earlier_runs.items()
+            if name in counts or self._is_this_job(name)
+        }
         records_file = _RecordsFile(
             workspace,
-            self._job_record(is_repaired=is_mixed or (bool(counts) and not is_saved)),
+            self._job_record(is_repaired=is_mixed or not is_in_checkpoint),
             self._run,
-            {name: self._earlier_runs[name] for name in own} | (old.runs if old else {}),
+            runs | (old.runs if old else {}),
             old.other_lines if old else [],
             least_answers=0 if options.retry_failed else self._least_answers(),
             replaced_parts=self._replaced_parts,
@@ -217,10 +218,6 @@ class FileJob:
         output = OldOutput(workspace.destination, outputs, old, run, columns, self.items, schema)
         return Records(workspace.records_path, output)
 
-    @property
-    def _how_rows_are_found(self) -> tuple[Items, Sequence[str], FirstPaths]:
-        return self.items, self._workspace.old.input_columns, self._source.scan.first_paths
-
     def _is_this_job(self, run_id: str) -> bool:
         run = self._earlier_runs[run_id]
         return not (run.is_several or differing(run.settings, self._run.settings))
@@ -237,7 +234,9 @@ class FileJob:
                 earlier,
                 self._earlier_runs,
                 self._job.columns,
-                *self._how_rows_are_found,
+                self.items,
+                old.input_columns,
+                self._source.scan.first_paths,
                 asks_unsure=options.retry_failed,
             )
             tally = kept.tally()
@@ -269,11 +268,21 @@ class FileJob:
             workspace.refuse(rerun.reason, advice=rerun.advice)
         return (kept, tally.kept) if rerun.action == "keep" else (None, {})
 
-    def _corrections(self, migrated: Sequence[Settled]) -> Corrections | None:
-        stored, given = (
-            read_corrections(self._workspace.corrections_path),
-            self._options.corrections,
+    def _answers_of_corrected_rows(self, earlier: Records, corrections: Corrections) -> KeptAnswers:
+        """A corrected row is not asked, but `evaluate` needs the answer that the model gave it."""
+        return KeptAnswers(
+            earlier,
+            filter(self._is_this_job, self._earlier_runs),
+            self._job.columns,
+            self.items,
+            self._workspace.old.input_columns,
+            self._source.scan.first_paths,
+            only=corrections.whole,
         )
+
+    def _corrections(self, migrated: Sequence[Settled]) -> Corrections | None:
+        stored = read_corrections(self._workspace.corrections_path)
+        given = self._options.corrections
         if not (stored or given or migrated):
             return None
         return Corrections(

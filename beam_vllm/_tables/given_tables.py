@@ -43,7 +43,7 @@ _OUTPUT_COLUMN = re.compile(
 )
 # For each setting by which an input is read, the change to a file that makes the setting needless.
 _FIXES = {
-    "encoding": "Save it as UTF-8, or as a workbook.",
+    "encoding": "Excel's plain CSV is usually cp1252. Save it as UTF-8, or as a workbook.",
     "header_line": "Make the columns' names its first row.",
     "sheet": "Save the sheet that you mean as a file of its own.",
     "delimiter": "Save it as a workbook.",

@@ -227,8 +227,8 @@ def check_decoded(path: str, line: int, text: str, encoding: str) -> None:
 
 def _undecodable(path: str, line: int, byte: int, encoding: str) -> InputError:
     return InputError(
-        f"{path}, line {line}: byte 0x{byte:02X} is not {encoding} text. Excel's plain CSV is "
-        f"usually cp1252. Save the file as UTF-8, or, for an input, set {setting('encoding')}."
+        f"{path}, line {line}: byte 0x{byte:02X} is not {encoding} text. Save the file as UTF-8, "
+        f"or, for an input, set {setting('encoding')}. Excel's plain CSV is usually cp1252."
     )
 
 
