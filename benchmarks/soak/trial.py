@@ -46,6 +46,8 @@ class Trial:
         self._fresh_at = math.inf
         self._corrected: set[int] = set()  # The numbers of the rows that a person settled.
         self._finished: set[int] = set()  # The runs that ended by themselves, with an output.
+        self._repair_runs = range(0)
+        self._overwritten_at = math.inf
         self._job: subprocess.Popen[bytes] | None = None
         self._endpoint: subprocess.Popen[bytes] | None = None
         self._ends: list[float] = []  # When each run of the command was killed.
@@ -102,12 +104,15 @@ class Trial:
         if draw.random() < 0.25:
             del self._rows[len(self._rows) // 2 :]
             self._write_input()
+            self._overwritten_at = time.time()
             self._rerun("--overwrite")
 
     def _repair(self) -> None:
         """With another setting, under which no earlier answer is saved."""
         self._edit(keep=self._corrected)
+        first = len(self._ends)
         self._rerun("--retry_failed", "--max_tokens=50", killed_after=len(self._rows) / 200)
+        self._repair_runs = range(first, len(self._ends))
 
     def _correct(self) -> None:
         """A person settles some failed rows, and overrules some answers."""
@@ -295,8 +300,9 @@ class Trial:
         oldest = 0.0
         for when, number, step, again in self._answers():
             key = (number, step, when > self._fresh_at)
-            if key in last_answered:
-                before, run = last_answered[key]
+            before, run = last_answered.get(key, (0, -1))
+            # --overwrite ends the repair, so its rows are then asked with the job's own settings.
+            if run >= 0 and not (run in self._repair_runs and when > self._overwritten_at):
                 assert run == again or run not in self._finished, f"Row {number} was paid twice."
                 if self._ends[run] < when:
                     oldest = max(oldest, self._working_seconds(before, self._ends[run]))
