@@ -57,7 +57,7 @@ class AnswerForm:
         self.is_open = is_open
         self.schema, self._labels, self._constraint = schema, labels, constraint
         self.paths: list[Path] = field_paths(schema) or [()]
-        self._answer_column = answer_column
+        self.answer_column = answer_column
         self._types = {path: self._type_at(path) for path in [(), *self.paths]}
 
     def _type_at(self, path: Path) -> ValueType:
@@ -73,7 +73,7 @@ class AnswerForm:
     def names(self, taken: Iterable[str] = (), *, is_prefixed: bool = True) -> dict[Path, str]:
         """Returns the output's column for each field and for the whole answer."""
         keys = {path: _key(path) for path in self._types}
-        free = free_names(keys.values(), taken, self._answer_column if is_prefixed else "")
+        free = free_names(keys.values(), taken, self.answer_column if is_prefixed else "")
         return {path: free[key] for path, key in keys.items()}
 
     @staticmethod

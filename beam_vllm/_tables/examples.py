@@ -69,9 +69,7 @@ class Examples:
         self.items: list[Example] = []
         self._identities = np.empty(0, np.int64)
         self._vote_on = None if form.schema else settings.vote_on
-        self._vote_column = free_names(["vote"], input_columns, settings.answer_column or "")[
-            "vote"
-        ]
+        (self._vote_column,) = free_names(["vote"], input_columns, form.answer_column).values()
         named = _names_in(settings.example_answer)
         for source in tables_in(settings.examples, setting("examples")):
             table = GivenTable(*source, builder.fields, named or [*form.names().values()], flags)

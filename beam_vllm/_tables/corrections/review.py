@@ -119,7 +119,7 @@ class Review:
 
         def column_for(key: str) -> str | None:
             taken = [*self._columns, *names.values()]
-            name = free_names([key], taken, self._job.columns.layout.answer_column)[key]
+            name = free_names([key], taken, self._job.form.answer_column)[key]
             return (
                 shared_columns([name], others).get(name) if key in self._job.columns.types else None
             )
@@ -137,7 +137,7 @@ class Review:
 
     def _fields_of_a_program(self, others: Sequence[str]) -> dict[Path, str]:
         """With no schema to name the fields, each column that is not otherwise ours is one."""
-        prefix = self._job.columns.layout.answer_column
+        prefix = self._job.form.answer_column
         ours = [self._sample, self._table.mark_column(self._shared.values())]
         fields = {name.removeprefix(f"{prefix}_" if prefix else ""): name for name in others}
         return {
