@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 import os
 import shutil
 import stat
@@ -14,7 +13,8 @@ import pytest
 
 import beam_vllm
 from beam_vllm.engines import VLLM, Endpoint
-from tests.http_server import answer, error
+from tests.cli.models import last_word
+from tests.http_server import answer
 from tests.support import read_jsonl, write_jsonl
 
 JOB = "--input in.jsonl --prompt {text}"
@@ -27,18 +27,7 @@ STORE = Path("out.corrections.jsonl")
 
 @pytest.fixture(autouse=True)
 def job(cli, server):
-    """The model "m" fails the hard row, and is unsure of some. Any other is sure of all."""
-
-    def reply(request):
-        is_small = request.body["model"] == "m"
-        if "hard" in request.prompt and is_small:
-            return error(400)
-        word = request.prompt.split()[-1]
-        share = 0.25 if "unsure" in request.prompt and is_small else 0.75
-        scored = {"content": [{"token": word, "logprob": math.log(share)}]}
-        return answer(request, word, logprobs=scored if request.body.get("logprobs") else None)
-
-    server.intercept = reply
+    server.intercept = last_word
     write_rows(TEXTS)
 
 

@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from beam_vllm.io._input import zstd
-from tests.http_server import answer, error
+from tests.cli.models import last_word
+from tests.http_server import answer
 from tests.support import read_jsonl, saved_text, write_jsonl
 
 JOB = "--input in.jsonl --prompt {text}"
@@ -24,18 +25,7 @@ TEXTS = ["sure yes", "unsure no", "hard no", "sure no", "unsure yes"]
 
 @pytest.fixture(autouse=True)
 def job(cli, server):
-    """The model "m" fails the hard row, and is unsure of some. Any other is sure of all."""
-
-    def reply(request):
-        is_small = request.body["model"] == "m"
-        if "hard" in request.prompt and is_small:
-            return error(400)
-        word = request.prompt.split()[-1].strip("'}]")
-        share = 0.25 if "unsure" in request.prompt and is_small else 0.75
-        scored = {"content": [{"token": word, "logprob": math.log(share)}]}
-        return answer(request, word, logprobs=scored if request.body.get("logprobs") else None)
-
-    server.intercept = reply
+    server.intercept = last_word
     write_rows()
 
 
