@@ -58,12 +58,13 @@ class AnswerForm:
         self.schema, self._labels, self._constraint = schema, labels, constraint
         self.paths: list[Path] = field_paths(schema) or [()]
         self.answer_column = answer_column
-        self._types = {path: self._type_at(path) for path in [(), *self.paths]}
-
-    def _type_at(self, path: Path) -> ValueType:
-        if self.schema:
-            return ValueType.of_schema(schema_at(self.schema, path), self.schema)
-        return ValueType("text", self._labels)
+        # Following a schema's references is too slow to do again for every cell.
+        paths = [(), *self.paths]
+        self._parts = {path: schema_at(schema, path) if schema else {} for path in paths}
+        self._types = {
+            path: ValueType.of_schema(part, schema) if schema else ValueType("text", labels)
+            for path, part in self._parts.items()
+        }
 
     def labels_by_key(self) -> dict[str, list[Any]]:
         """Returns the labels of each answer column that has any, by the column's key."""
@@ -109,10 +110,10 @@ class AnswerForm:
         }
 
     def completed(self, answer: Any, paths: Iterable[Path] | None = None) -> Any:
-        """Returns a record with no value in each field that it lacks, or in those at `paths`."""
+        """Sets to None the fields that a record lacks: all of them, or only those at `paths`."""
         if () in self.paths or not isinstance(answer, dict):
             return answer
-        return self.merged(_nested(dict.fromkeys(self.paths if paths is None else paths)), answer)
+        return self.merged(nested(dict.fromkeys(self.paths if paths is None else paths)), answer)
 
     def _values_below(self, path: Path, value: Any) -> dict[Path, Any]:
         below = [one for one in self.paths if one[: len(path)] == path]
@@ -160,11 +161,7 @@ class AnswerForm:
         if self.is_whole(answer) and not self.has_gaps(answer) and (self._constraint or not schema):
             return self.checked(answer)
         for path, value in values.items():
-            if (
-                schema
-                and value is not None
-                and (why := misfit(value, schema_at(schema, path), schema))
-            ):
+            if schema and value is not None and (why := misfit(value, self._parts[path], schema)):
                 raise ValueError(f"the answer does not fit its form: {'.'.join(path)}: {why}")
         return answer
 
@@ -192,12 +189,12 @@ class AnswerForm:
         value = read_value(cell, type_, column)
         if value is None:
             return [] if type_.is_list and not self._allows_null(path) else None
-        is_in_a_workbook = is_exact and type_.kind == "moment" and isinstance(cell, datetime.date)
-        if is_in_a_workbook and _WITHOUT_ZONE.fullmatch(value):
-            return f"{value}Z"  # Our workbook holds it in UTC.
+        if is_exact and type_.kind == "moment" and isinstance(cell, datetime.date):
+            # Only a workbook has such cells, and ours holds a moment in UTC, with no zone.
+            value = f"{value}Z" if _WITHOUT_ZONE.fullmatch(str(value)) else value
         if self.schema and isinstance(value, str) and not (is_exact or "\n" in value):
             value = value if type_.labels else value.strip()
-        return _as_json(value, schema_at(self.schema, path), self.schema) if self.schema else value
+        return _as_json(value, self._parts[path], self.schema) if self.schema else value
 
 
 class AnswerReader:
@@ -237,12 +234,13 @@ class AnswerReader:
                 reason = f"the answer does not fit its form: {name}: {error}" if path else error
                 raise ValueError(reason) from None
         if () not in values:
-            return _nested(values)
-        # In a marked row, the cell of the whole answer has all its fields that have a value.
+            return nested(values)
+        # A marked row counts as it stands, so a field that its JSON leaves out has no value.
         return self._form.completed(values[()]) if self._is_exact else values[()]
 
 
-def _nested(values: Mapping[Path, Any]) -> Json:
+def nested(values: Mapping[Path, Any]) -> Json:
+    """Returns the record that has these values at these paths."""
     answer: Json = {}
     for path, value in values.items():
         parent = answer

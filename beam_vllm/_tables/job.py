@@ -207,10 +207,9 @@ class TableJob:
 
     def about_answers(self) -> Json:
         """What `evaluate` needs to know of the answers, as the job's record has it."""
-        voted = self.settings.vote_on and ("vote" if "vote" in self.columns.types else None)
-        if self.settings.vote_on and FIELD + self.settings.vote_on in self.columns.types:
-            voted = FIELD + self.settings.vote_on
-        return {"labels": self.form.labels_by_key(), "voted": voted or ""}
+        field = FIELD + (self.settings.vote_on or "")
+        voted = field if field in self.columns.types else ""
+        return {"labels": self.form.labels_by_key(), "voted": voted}
 
     def check_failures(self, summary: Json) -> None:
         """Call it once the rows are delivered, so that the limit costs no answer."""

@@ -32,7 +32,7 @@ class JobRecord:
     tags: dict[str, str] = field(default_factory=dict)  # The `store_tag` of each file in a bucket.
     folders: dict[str, str] | None = None  # How the folders of documents were first spelled.
     labels: dict[str, list[Any]] = field(default_factory=dict)  # Those of each column, by key.
-    voted: str = ""  # The key of the column that samples voted on.
+    voted: str = ""  # The key of the schema's field that samples voted on.
     corrected: int = 0  # Of the answers, those that a person gave.
     input_rows: int = 0  # All that the input has, of which `rows` may be a sample. 0 if unknown.
 

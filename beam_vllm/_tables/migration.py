@@ -12,6 +12,7 @@ import pyarrow as pa
 from beam_vllm._client import decode
 from beam_vllm._core import FIELD, ConfigError, Failure, Json, Record, Row, jsonable, to_json
 from beam_vllm._job import FirstPaths, temporary_file_errors
+from beam_vllm._tables.answer_form import nested
 from beam_vllm._tables.columns import CORRECTIONS
 from beam_vllm._tables.corrections import Settled
 from beam_vllm._tables.job import TableJob
@@ -99,19 +100,13 @@ class OldOutput:
 
     def _answer(self, old: Row) -> Json:
         names = {key: name for key, name in self.job_record.columns.items() if key != "sample"}
-        answer: Json = {"answer": None}
-        for key, name in names.items():
-            cell = dict.get(old, name)
-            if not (key == "answer" or key.startswith(FIELD)):
-                answer[key] = _restored(key, cell)
-                continue
-            *parents, last = "answer", *_path(key)
-            parent = answer
-            for step in parents:
-                parent[step] = parent.get(step) or {}
-                parent = parent[step]
-            parent[last] = self._value(_path(key), cell)
-        return answer
+        own = [key for key in names if key == "answer" or key.startswith(FIELD)]
+        fields = {_path(key): self._value(_path(key), dict.get(old, names[key])) for key in own}
+        # A repair with another schema may have left both kinds of column, of which a row fills one.
+        whole = fields.pop((), None)
+        answer: Json = {"answer": nested(fields) if fields and whole is None else whole}
+        others = (key for key in names if key not in own)
+        return answer | {key: _restored(key, dict.get(old, names[key])) for key in others}
 
     def _value(self, path: tuple[str, ...], cell: Any) -> Any:
         """Returns an answer or its field exactly as the model gave it, spaces and all."""

@@ -85,8 +85,9 @@ class ColumnSurvey:
     """What a column's cells show of how it is written. Add them all before any is read.
 
     Attributes:
-        has_semicolons: Whether those separate the table's cells, which leaves either mark likely.
-        is_copy: Whether we wrote most of its cells, in which a point never groups thousands.
+        has_semicolons: Whether those separate the table's cells. A decimal comma is then as
+            likely as a point.
+        is_copy: Whether it is a copy of our output, which never writes a thousand as `1.000`.
     """
 
     def __init__(self, *, has_semicolons: bool = False, is_copy: bool = False) -> None:
