@@ -26,7 +26,7 @@ if TYPE_CHECKING:
         VLLMSelectModelHandler,
     )
     from beam_vllm._beam.post_processor import PostProcessor
-    from beam_vllm._tables.evaluate import evaluate
+    from beam_vllm._evaluate.evaluate import evaluate
     from beam_vllm._tables.run import run
 
 __all__ = [
@@ -55,7 +55,7 @@ _MODULES = {
     "AddAnswers": "_beam.add_answers",
     "Generate": "_beam.generate",
     "PostProcessor": "_beam.post_processor",
-    "evaluate": "_tables.evaluate",
+    "evaluate": "_evaluate.evaluate",
     "run": "_tables.run",
 }
 

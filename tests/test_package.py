@@ -23,7 +23,7 @@ LAYERS = [
     ["_job"],
     ["io", "programs"],
     ["_tables"],
-    ["_beam"],
+    ["_beam", "_evaluate"],
     ["_cli", "yaml", "ml", "examples"],
     ["__init__", "__main__"],
 ]

@@ -6,7 +6,7 @@ import json
 from beam_vllm._cli.console import printable, say
 from beam_vllm._cli.flags import Parser
 from beam_vllm._core import ConfigError, Readers, create_plain, extension, find_files
-from beam_vllm._tables.evaluate import evaluate
+from beam_vllm._evaluate.evaluate import evaluate
 from beam_vllm.io import CORRECTIONS_SUFFIX, Destination
 
 

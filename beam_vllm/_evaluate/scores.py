@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from beam_vllm._core import Json
-from beam_vllm._tables.answered import EMPTY, NO_ITEMS, Values
-from beam_vllm._tables.statistics import (
+from beam_vllm._evaluate.answered import EMPTY, NO_ITEMS, Values
+from beam_vllm._evaluate.statistics import (
     Cuts,
     Interval,
     accuracy_interval,

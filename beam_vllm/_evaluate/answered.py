@@ -24,8 +24,8 @@ from beam_vllm._core import (
     exists,
     setting,
 )
+from beam_vllm._evaluate.equality import EMPTY_LIST, Equality, type_of
 from beam_vllm._tables.columns import CORRECTIONS
-from beam_vllm._tables.equality import EMPTY_LIST, Equality, type_of
 from beam_vllm._tables.frames import ABOUT_THE_JOB
 from beam_vllm._tables.given_tables import GivenTable, comparable, refuse_rows
 from beam_vllm._tables.job_record import RECORD_SUFFIX, RECORDS_SUFFIX, JobRecord, hidden_beside

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from beam_vllm._core import ConfigError, brief, cell_text, setting
-from beam_vllm._tables.answered import EMPTY, AnsweredTable
+from beam_vllm._evaluate.answered import EMPTY, AnsweredTable
 from beam_vllm._tables.given_tables import shared_columns
 
 _MOST_NAMED = 5

@@ -8,12 +8,11 @@ from typing import Any, Literal
 import numpy as np
 
 from beam_vllm._core import CONFIRMED, ConfigError, Json, Row, brief, cell_text, must_be, setting
-from beam_vllm._tables import report
-from beam_vllm._tables.answered import EMPTY, AnsweredTable
-from beam_vllm._tables.equality import Equality, common_type
-from beam_vllm._tables.given_tables import is_output_column, shared_columns
-from beam_vllm._tables.pairing import gold_columns, match_gold, name_rows, pair
-from beam_vllm._tables.scores import (
+from beam_vllm._evaluate import report
+from beam_vllm._evaluate.answered import EMPTY, AnsweredTable
+from beam_vllm._evaluate.equality import Equality, common_type
+from beam_vllm._evaluate.pairing import gold_columns, match_gold, name_rows, pair
+from beam_vllm._evaluate.scores import (
     Column,
     Score,
     Verdicts,
@@ -22,6 +21,7 @@ from beam_vllm._tables.scores import (
     is_right,
     score_of,
 )
+from beam_vllm._tables.given_tables import is_output_column, shared_columns
 
 _WRONG_ROWS, _ROWS_TRIED_LOOSELY, _MOST_LABELS_NAMED = 50, 1000, 10
 _TOKENS = ("prompt_tokens", "completion_tokens")

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from beam_vllm._tables.charts import confidence_charts, confusion_matrix, short
-from beam_vllm._tables.scores import Score
+from beam_vllm._evaluate.charts import confidence_charts, confusion_matrix, short
+from beam_vllm._evaluate.scores import Score
 
 if TYPE_CHECKING:
-    from beam_vllm._tables.evaluate import Evaluation
+    from beam_vllm._evaluate.evaluate import Evaluation
 
 _FEW, _ROWS_FOR_A_CHART = 3, 30
 _STYLE = """<style>

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from typing import Any
 
-from beam_vllm._tables.scores import Score
+from beam_vllm._evaluate.scores import Score
 
 _OTHER_ANSWERS = 10
 
