@@ -9,6 +9,7 @@ from beam_vllm._tasks.constraints import (
     resolve,
     written_schema,
 )
+from beam_vllm._tasks.grammars.spelling import as_the_model_writes
 from beam_vllm._tasks.model import (
     LoadedModel,
     ModelSpec,
@@ -22,7 +23,6 @@ from beam_vllm._tasks.prompts import image_format
 from beam_vllm._tasks.rerank import Relevance
 from beam_vllm._tasks.results import Classification, Selection, split_reasoning
 from beam_vllm._tasks.session import Outcome, Sender, Session
-from beam_vllm._tasks.spelling import as_the_model_writes
 from beam_vllm._tasks.task import (
     Answer,
     Length,

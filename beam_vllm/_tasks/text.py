@@ -18,8 +18,8 @@ from beam_vllm._core import (
     setting,
 )
 from beam_vllm._tasks import constraints, prompts, thinking
-from beam_vllm._tasks.compact import enforced
 from beam_vllm._tasks.confidence import confidences
+from beam_vllm._tasks.grammars.compact import enforced
 from beam_vllm._tasks.params import Params, positive_int
 from beam_vllm._tasks.results import PlainCompletion
 from beam_vllm._tasks.task import Answer, PreparedRequest, Task, encode, tokens_used

@@ -7,8 +7,8 @@ from typing import Any
 
 from beam_vllm._core import Json
 from beam_vllm._tasks.constraints import Constraint, resolve
-from beam_vllm._tasks.grammar import compact_grammar
-from beam_vllm._tasks.relax import BOUNDS, LENGTHS, relaxed
+from beam_vllm._tasks.grammars.grammar import compact_grammar
+from beam_vllm._tasks.grammars.relax import BOUNDS, LENGTHS, relaxed
 from beam_vllm.engines import VLLM, Aphrodite, Engine, Settings, Spyre
 
 # These parsers wrap a JSON Schema in their model's own marks, and cannot do so with a grammar.

@@ -11,7 +11,7 @@ from typing import Any
 
 from beam_vllm._core import Json
 from beam_vllm._tasks.constraints import resolve
-from beam_vllm._tasks.relax import relaxed
+from beam_vllm._tasks.grammars.relax import relaxed
 
 
 def as_the_model_writes(value: Any, schema_text: str) -> str:

@@ -14,10 +14,10 @@ import json
 from typing import Any
 
 from beam_vllm._core import Json
-from beam_vllm._tasks import patterns
 from beam_vllm._tasks.constraints import resolve
-from beam_vllm._tasks.patterns import Assertion, Characters, Either, Nodes, Ranges, Repeat
-from beam_vllm._tasks.relax import ENGINE_FORMATS, relaxed, whole_bounds
+from beam_vllm._tasks.grammars import patterns
+from beam_vllm._tasks.grammars.patterns import Assertion, Characters, Either, Nodes, Ranges, Repeat
+from beam_vllm._tasks.grammars.relax import ENGINE_FORMATS, relaxed, whole_bounds
 
 _LEFT_TO_THE_ENGINE = frozenset(
     {"minProperties", "maxProperties", "propertyNames", "unevaluatedProperties"}

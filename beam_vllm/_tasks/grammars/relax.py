@@ -9,8 +9,8 @@ import math
 from typing import Any
 
 from beam_vllm._core import Json
-from beam_vllm._tasks import patterns
 from beam_vllm._tasks.constraints import resolve
+from beam_vllm._tasks.grammars import patterns
 
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 LENGTHS = ("minLength", "maxLength")

@@ -1,0 +1,1 @@
+"""Turns a JSON Schema into what an engine enforces: a grammar, or a schema that it gets right."""
