@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from beam_vllm._core import Request, changed, jsonable, spell
-from beam_vllm._job import SAMPLE, CallError
+from beam_vllm._steps import SAMPLE, CallError
 from beam_vllm._tasks import positive_int
 
 __all__ = ["reask", "vote"]

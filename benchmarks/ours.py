@@ -20,7 +20,7 @@ from apache_beam.utils.windowed_value import PANE_INFO_UNKNOWN
 
 from beam_vllm import Generate
 from beam_vllm._beam.generate import AskFn
-from beam_vllm._job import Step
+from beam_vllm._steps import Step
 from benchmarks import command, servers
 from benchmarks.loads import Load, conversation, follow_up
 from benchmarks.meter import METER, count_in, count_out, count_steps_out

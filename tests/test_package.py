@@ -20,7 +20,7 @@ LAYERS = [
     ["testing", "_server"],
     ["_client"],
     ["_tasks"],
-    ["_job"],
+    ["_steps"],
     ["io", "programs"],
     ["_tables"],
     ["_beam", "_evaluate"],

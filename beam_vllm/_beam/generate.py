@@ -19,7 +19,7 @@ from beam_vllm._beam.regroup import NAMESPACE, regroup
 from beam_vllm._beam.shuffling import Origin
 from beam_vllm._beam.upstream import CheckFailureRatio, is_bounded
 from beam_vllm._core import ConfigError, Failure, setting
-from beam_vllm._job import Asker, Program, Step, count_outcome, make_step
+from beam_vllm._steps import Asker, Program, Step, count_outcome, make_step
 from beam_vllm._tasks import Outcome, model_of
 
 if TYPE_CHECKING:

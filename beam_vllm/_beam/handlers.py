@@ -24,7 +24,7 @@ from beam_vllm._core import (
     row_error,
     setting,
 )
-from beam_vllm._job import Asker, Step
+from beam_vllm._steps import Asker, Step
 from beam_vllm._tasks import LoadedModel, Outcome, make_model, open_client
 from beam_vllm.engines import Engine
 

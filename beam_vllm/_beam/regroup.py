@@ -24,7 +24,7 @@ from beam_vllm._beam.shuffling import (
     restore_windows,
 )
 from beam_vllm._core import errors_spelled, is_local, pickling
-from beam_vllm._job import (
+from beam_vllm._steps import (
     Index,
     SavedReply,
     Step,

@@ -17,7 +17,7 @@ from apache_beam.utils.windowed_value import WindowedValue
 
 from beam_vllm._beam.compat import drops_late_rows, set_windowing
 from beam_vllm._core import ConfigError, pickling, setting
-from beam_vllm._job import Sorter, WorkItem
+from beam_vllm._steps import Sorter, WorkItem
 
 # Enough for a worker's threads to fill its engine. More would only wait in the engine's queue.
 GATHERED_ROWS = 16

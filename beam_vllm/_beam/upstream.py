@@ -7,7 +7,7 @@ import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from beam_vllm._core import Spelling
-from beam_vllm._job import add_counts, check_ratio, count_of
+from beam_vllm._steps import add_counts, check_ratio, count_of
 
 _CHECK = "_beam_vllm_failure_check"  # An attribute of the collection whose failures are limited.
 

@@ -4,7 +4,7 @@ import base64
 import struct
 
 from beam_vllm._core import LOG, ConfigError, Json, Request, Row
-from beam_vllm._job import Ask
+from beam_vllm._steps import Ask
 from beam_vllm._tables.templates import row_fault
 
 _TASK_AND_FIELD_OF_URL = {

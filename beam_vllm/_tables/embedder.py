@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from beam_vllm._core import ConfigError, Failure, Json, Row, as_row, setting
-from beam_vllm._job import LocalPass, Sorter, WorkItem, make_step
+from beam_vllm._steps import LocalPass, Sorter, WorkItem, make_step
 from beam_vllm._tables.examples import Examples
 from beam_vllm._tables.requests import RequestBuilder
 from beam_vllm._tasks import ModelSpec, Outcome, TableOptions

@@ -17,7 +17,7 @@ from beam_vllm._core import (
     exists,
     remove_file,
 )
-from beam_vllm._job import FirstPaths, differing
+from beam_vllm._steps import FirstPaths, differing
 from beam_vllm._tables.columns import CORRECTIONS
 from beam_vllm._tables.corrections import Corrections, Items, Settled, read_corrections
 from beam_vllm._tables.job import TableJob, with_samples

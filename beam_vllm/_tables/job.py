@@ -25,7 +25,7 @@ from beam_vllm._core import (
     set_to,
     setting,
 )
-from beam_vllm._job import FirstPaths, check_ratio, make_step
+from beam_vllm._steps import FirstPaths, check_ratio, make_step
 from beam_vllm._tables.answer_form import AnswerForm
 from beam_vllm._tables.batch import BatchRequestBuilder
 from beam_vllm._tables.chain import Chain, Link, ModelLink

@@ -29,7 +29,7 @@ from beam_vllm._core import (
     read_bytes,
     to_json,
 )
-from beam_vllm._job import FirstPaths, cells_checksum, temporary_file_errors
+from beam_vllm._steps import FirstPaths, cells_checksum, temporary_file_errors
 from beam_vllm._tables.chain import passed_on
 from beam_vllm._tables.columns import AnswerColumns
 from beam_vllm._tables.given_tables import comparable

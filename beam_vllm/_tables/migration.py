@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from beam_vllm._client import decode
 from beam_vllm._core import FIELD, ConfigError, Failure, Json, Record, Row, jsonable, to_json
-from beam_vllm._job import FirstPaths, temporary_file_errors
+from beam_vllm._steps import FirstPaths, temporary_file_errors
 from beam_vllm._tables.answer_form import nested
 from beam_vllm._tables.columns import CORRECTIONS
 from beam_vllm._tables.corrections import Settled

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from beam_vllm._job import describe_difference, differing
+from beam_vllm._steps import describe_difference, differing
 
 Settings = Mapping[str, str]  # A digest of each setting that decides the answers.
 

@@ -28,7 +28,7 @@ from beam_vllm._core import (
     setting,
     to_text,
 )
-from beam_vllm._job import MOST_CALLS, Ask, CallError, check_program
+from beam_vllm._steps import MOST_CALLS, Ask, CallError, check_program
 from beam_vllm._tables.columns import ProgramResult, answer_columns
 from beam_vllm._tables.examples import Examples
 from beam_vllm._tables.requests import RequestBuilder

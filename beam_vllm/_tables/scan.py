@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from beam_vllm._core import LOG, Failure, Json, Row, cell_text, set_to, setting, to_json
-from beam_vllm._job import FirstPaths
+from beam_vllm._steps import FirstPaths
 from beam_vllm._tables.batch import RepeatedIds, is_batch
 from beam_vllm._tables.requests import RequestBuilder
 from beam_vllm._tables.templates import look_up

@@ -28,7 +28,7 @@ from beam_vllm._core import (
     store_tag,
     to_json,
 )
-from beam_vllm._job import PART_NAME, list_parts, read_part
+from beam_vllm._steps import PART_NAME, list_parts, read_part
 from beam_vllm._tables.corrections import Correction, write_with
 from beam_vllm._tables.job import OTHER_MODELS_FOLDERS
 from beam_vllm._tables.job_record import (

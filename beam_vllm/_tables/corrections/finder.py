@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from beam_vllm._core import LOG, Row, columns_like, jsonable
-from beam_vllm._job import FirstPaths
+from beam_vllm._steps import FirstPaths
 from beam_vllm._tables.corrections.file import Correction
 from beam_vllm._tables.corrections.review import Items, Settled
 from beam_vllm._tables.corrections.search import RowSearch

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from beam_vllm._core import Failure, Row, brief, cell_text
-from beam_vllm._job import FirstPaths
+from beam_vllm._steps import FirstPaths
 from beam_vllm._tables.given_tables import comparable
 
 

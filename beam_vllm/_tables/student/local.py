@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from beam_vllm._core import Record, Row
-from beam_vllm._job import LocalPass, Sorter, WorkItem
+from beam_vllm._steps import LocalPass, Sorter, WorkItem
 from beam_vllm._tables.columns import STUDENT
 from beam_vllm._tables.student.sample import Census, Question
 from beam_vllm._tables.student.student import (

@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from beam_vllm._core import LOG, BeamVLLMError, Json, Record, RowFault, describe, errors_spelled
-from beam_vllm._job.checkpoint import PartWriter, SavedReply, list_parts, stamp_of, writer_for
-from beam_vllm._job.failure_limits import guard_of
-from beam_vllm._job.programs import Models, ProgramSession
-from beam_vllm._job.saved import Index, attach_saved, index_saved
-from beam_vllm._job.sorting import Sorter, sort_key
-from beam_vllm._job.step import Step, WorkItem
+from beam_vllm._steps.checkpoint import PartWriter, SavedReply, list_parts, stamp_of, writer_for
+from beam_vllm._steps.failure_limits import guard_of
+from beam_vllm._steps.programs import Models, ProgramSession
+from beam_vllm._steps.saved import Index, attach_saved, index_saved
+from beam_vllm._steps.sorting import Sorter, sort_key
+from beam_vllm._steps.step import Step, WorkItem
 from beam_vllm._tasks import LoadedModel, Outcome, PreparedRequest, Sender, Session, Task
 
 

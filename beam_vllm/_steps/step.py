@@ -25,10 +25,10 @@ from beam_vllm._core import (
     set_to,
     setting,
 )
-from beam_vllm._job.checkpoint import element_key, identity_of, owner_of
-from beam_vllm._job.first_paths import FirstPaths, Respelling
-from beam_vllm._job.programs import Program
-from beam_vllm._job.saved import URL_SETTING, WEIGHTS_SETTING, Saved
+from beam_vllm._steps.checkpoint import element_key, identity_of, owner_of
+from beam_vllm._steps.first_paths import FirstPaths, Respelling
+from beam_vllm._steps.programs import Program
+from beam_vllm._steps.saved import URL_SETTING, WEIGHTS_SETTING, Saved
 from beam_vllm._tasks import LoadedModel, ModelSpec, PreparedRequest, Task, digest, seconds
 from beam_vllm.engines import Endpoint
 

@@ -10,11 +10,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from beam_vllm._core import LOG, BeamVLLMError, RowFault, set_to
-from beam_vllm._job.checkpoint import Part, SavedReply, list_parts, read_part, stamp_of, stamps_fit
+from beam_vllm._steps.checkpoint import (
+    Part,
+    SavedReply,
+    list_parts,
+    read_part,
+    stamp_of,
+    stamps_fit,
+)
 from beam_vllm._tasks import PreparedRequest, Task
 
 if TYPE_CHECKING:
-    from beam_vllm._job.step import Step, WorkItem
+    from beam_vllm._steps.step import Step, WorkItem
 
 
 URL_SETTING, WEIGHTS_SETTING = "the server's URL", "the model's content"

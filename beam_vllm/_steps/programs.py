@@ -29,8 +29,8 @@ from beam_vllm._core import (
     describe,
     set_to,
 )
-from beam_vllm._job.checkpoint import SavedReply, stamp_of, stamps_fit
 from beam_vllm._server import SHARING_ADVICE
+from beam_vllm._steps.checkpoint import SavedReply, stamp_of, stamps_fit
 from beam_vllm._tasks import (
     Answer,
     Length,
@@ -44,7 +44,7 @@ from beam_vllm._tasks import (
 )
 
 if TYPE_CHECKING:
-    from beam_vllm._job.step import WorkItem
+    from beam_vllm._steps.step import WorkItem
 
 MOST_CALLS = 1000
 # Set by a vote for each of its samples, so that it reaches `Ask` through any wrapper.
