@@ -21,7 +21,7 @@ from beam_vllm._core import (
     row_error,
 )
 from beam_vllm._tables.job import TableJob
-from beam_vllm._tables.settings import TableSettings, takes_table_settings
+from beam_vllm._tables.question.settings import TableSettings, takes_table_settings
 from beam_vllm.engines import engine_by_name
 
 __all__ = ["Generate"]

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from beam_vllm._core import Row
 from beam_vllm._tables.job import TableJob
-from beam_vllm._tables.settings import TableSettings
+from beam_vllm._tables.question.settings import TableSettings
 from beam_vllm._tasks import make_model
 from beam_vllm.testing import FakeEngine
 from benchmarks.cli_scale import measure

@@ -31,9 +31,9 @@ from beam_vllm._core import (
     to_text,
     unused_name,
 )
-from beam_vllm._tables.columns import fitted
 from beam_vllm._tables.job import TableJob, samples_of
-from beam_vllm._tables.settings import TableSettings, takes_table_settings
+from beam_vllm._tables.question.columns import fitted
+from beam_vllm._tables.question.settings import TableSettings, takes_table_settings
 from beam_vllm._tasks import model_of
 from beam_vllm.io import with_errors
 

@@ -23,7 +23,7 @@ from beam_vllm._core import (
     setting,
     spelled,
 )
-from beam_vllm._tables.columns import to_record
+from beam_vllm._tables.question.columns import to_record
 from beam_vllm.io import (
     Destination,
     ReadSettings,

@@ -9,7 +9,7 @@ import apache_beam as beam
 from apache_beam.ml.inference.base import PredictionResult
 
 from beam_vllm._core import ConfigError, Failure, Request, brief, cells_of, jsonable, must_be
-from beam_vllm._tables.columns import answer_columns
+from beam_vllm._tables.question.columns import answer_columns
 from beam_vllm._tasks.rerank import Relevance
 from beam_vllm.io import ANSWER_COLUMNS
 

@@ -17,7 +17,7 @@ from beam_vllm._beam.shuffling import Origin
 from beam_vllm._beam.upstream import CheckFailureRatio, is_bounded
 from beam_vllm._core import LOG, ConfigError, Record, errors_spelled, pickling, setting
 from beam_vllm._steps import LocalPass, Step
-from beam_vllm._tables.columns import STUDENT
+from beam_vllm._tables.question.columns import STUDENT
 from beam_vllm._tables.student import (
     BATCH_ROWS,
     Census,

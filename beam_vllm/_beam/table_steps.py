@@ -10,8 +10,8 @@ from beam_vllm._beam.student import AnswerWithStudent
 from beam_vllm._beam.upstream import is_bounded
 from beam_vllm._core import ConfigError, Record, Row, setting
 from beam_vllm._steps import Step
-from beam_vllm._tables.embedder import Embedder
 from beam_vllm._tables.job import TableJob
+from beam_vllm._tables.stages.embedder import Embedder
 from beam_vllm._tables.student import Correction
 from beam_vllm.engines import Endpoint
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from beam_vllm._core import FIELDS, ConfigError, Setting, did_you_mean
-from beam_vllm._tables.settings import TableSettings
+from beam_vllm._tables.question.settings import TableSettings
 
 SAMPLING_FLAGS = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop")
 SERVER_FLAGS = ("max_model_len", "tensor_parallel_size", "gpu_memory_utilization", "dtype")

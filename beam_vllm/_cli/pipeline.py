@@ -37,12 +37,12 @@ from beam_vllm._core import (
     is_local,
 )
 from beam_vllm._tables.chain import Chain, best_of
-from beam_vllm._tables.columns import to_record
 from beam_vllm._tables.corrections import Items
-from beam_vllm._tables.file_job import FileJob, Source
+from beam_vllm._tables.ends.files import FileJob, Source
 from beam_vllm._tables.job import TableJob, samples_of
+from beam_vllm._tables.memory.workspace import Workspace
+from beam_vllm._tables.question.columns import to_record
 from beam_vllm._tables.student import Findings
-from beam_vllm._tables.workspace import Workspace
 from beam_vllm.engines import Engine
 from beam_vllm.io import Input, Stats, Writer
 

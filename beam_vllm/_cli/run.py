@@ -23,13 +23,13 @@ from beam_vllm._cli.settings import (
 from beam_vllm._client import shut_down
 from beam_vllm._core import LOG, ConfigError, Failure, Json, Readers, Row, find_files, fold
 from beam_vllm._tables.corrections import Corrections
+from beam_vllm._tables.ends.files import FileJob, Source, WriteOptions
+from beam_vllm._tables.ends.scan import Scan, random_sample
 from beam_vllm._tables.estimate import Estimate
-from beam_vllm._tables.file_job import FileJob, Source, WriteOptions
 from beam_vllm._tables.job import Sink, TableJob
-from beam_vllm._tables.requests import RequestBuilder
-from beam_vllm._tables.scan import Scan, random_sample
-from beam_vllm._tables.spelled_folders import SpelledFolders
-from beam_vllm._tables.workspace import Workspace, find_inputs, make_private_folder
+from beam_vllm._tables.memory.spelled_folders import SpelledFolders
+from beam_vllm._tables.memory.workspace import Workspace, find_inputs, make_private_folder
+from beam_vllm._tables.question.requests import RequestBuilder
 from beam_vllm.engines import engine_by_name
 from beam_vllm.io import Destination, Input, Stats
 

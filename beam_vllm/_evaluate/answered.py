@@ -25,13 +25,18 @@ from beam_vllm._core import (
     setting,
 )
 from beam_vllm._evaluate.equality import EMPTY_LIST, Equality, type_of
-from beam_vllm._tables.columns import CORRECTIONS
-from beam_vllm._tables.frames import ABOUT_THE_JOB
-from beam_vllm._tables.given_tables import GivenTable, comparable, refuse_rows
-from beam_vllm._tables.job_record import RECORD_SUFFIX, RECORDS_SUFFIX, JobRecord, hidden_beside
-from beam_vllm._tables.kept import Records, row_digest
-from beam_vllm._tables.templates import look_up
-from beam_vllm._tables.typed_values import ColumnSurvey, ValueType
+from beam_vllm._tables.memory.job_record import (
+    RECORD_SUFFIX,
+    RECORDS_SUFFIX,
+    JobRecord,
+    hidden_beside,
+)
+from beam_vllm._tables.memory.records import Records, row_digest
+from beam_vllm._tables.question.columns import CORRECTIONS
+from beam_vllm._tables.question.templates import look_up
+from beam_vllm._tables.values.frames import ABOUT_THE_JOB
+from beam_vllm._tables.values.given_tables import GivenTable, comparable, refuse_rows
+from beam_vllm._tables.values.typed_values import ColumnSurvey, ValueType
 from beam_vllm.io import Destination
 from beam_vllm.io._json import read_json
 

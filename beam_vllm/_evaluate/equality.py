@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from beam_vllm._core import cell_text
-from beam_vllm._tables.given_tables import comparable, without_guards
-from beam_vllm._tables.typed_values import ColumnSurvey, Kind, ValueType, read_value
+from beam_vllm._tables.values.given_tables import comparable, without_guards
+from beam_vllm._tables.values.typed_values import ColumnSurvey, Kind, ValueType, read_value
 
 EMPTY_LIST = "[]"
 _MIDNIGHT = re.compile(r"(\d{4}-\d\d-\d\d)[T ]00:00(:00(\.0+)?)?(Z|\+00:00)?")

@@ -21,7 +21,7 @@ from beam_vllm._evaluate.scores import (
     is_right,
     score_of,
 )
-from beam_vllm._tables.given_tables import is_output_column, shared_columns
+from beam_vllm._tables.values.given_tables import is_output_column, shared_columns
 
 _WRONG_ROWS, _ROWS_TRIED_LOOSELY, _MOST_LABELS_NAMED = 50, 1000, 10
 _TOKENS = ("prompt_tokens", "completion_tokens")

@@ -8,7 +8,7 @@ import numpy as np
 
 from beam_vllm._core import ConfigError, brief, cell_text, setting
 from beam_vllm._evaluate.answered import EMPTY, AnsweredTable
-from beam_vllm._tables.given_tables import shared_columns
+from beam_vllm._tables.values.given_tables import shared_columns
 
 _MOST_NAMED = 5
 

@@ -13,8 +13,8 @@ from typing import Protocol
 
 from beam_vllm._core import Failure, Layout, Record, Row, Spelling, spelled
 from beam_vllm._steps import LocalPass, Sorter, Step, WorkItem
-from beam_vllm._tables.columns import STUDENT, failed_record
-from beam_vllm._tables.embedder import Embedder
+from beam_vllm._tables.question.columns import STUDENT, failed_record
+from beam_vllm._tables.stages.embedder import Embedder
 from beam_vllm._tables.student import Correction, Findings, Student, answer_with_student
 
 Deliver = Callable[[Record], None]

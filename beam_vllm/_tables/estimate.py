@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from beam_vllm._core import Failure, Record, Row, RowFault, is_too_long
 from beam_vllm._steps import LocalPass
+from beam_vllm._tables.ends.scan import Scan
 from beam_vllm._tables.job import TableJob, with_samples
-from beam_vllm._tables.scan import Scan
 from beam_vllm._tasks import LoadedModel, Outcome
 from beam_vllm.io import Stats
 

@@ -26,18 +26,18 @@ from beam_vllm._core import (
     setting,
 )
 from beam_vllm._steps import FirstPaths, check_ratio, make_step
-from beam_vllm._tables.answer_form import AnswerForm
-from beam_vllm._tables.batch import BatchRequestBuilder
 from beam_vllm._tables.chain import Chain, Link, ModelLink
-from beam_vllm._tables.columns import AnswerColumns, ModelRecorder
-from beam_vllm._tables.embedder import Embedder
-from beam_vllm._tables.examples import Examples
-from beam_vllm._tables.program_inputs import values_read_by
-from beam_vllm._tables.requests import RequestBuilder
-from beam_vllm._tables.row_programs import TableProgram, UserProgram
-from beam_vllm._tables.scan import Scan, choose_grouping
-from beam_vllm._tables.settings import TableSettings
+from beam_vllm._tables.ends.scan import Scan, choose_grouping
+from beam_vllm._tables.question.batch import BatchRequestBuilder
+from beam_vllm._tables.question.columns import AnswerColumns, ModelRecorder
+from beam_vllm._tables.question.examples import Examples
+from beam_vllm._tables.question.program_inputs import values_read_by
+from beam_vllm._tables.question.requests import RequestBuilder
+from beam_vllm._tables.question.row_programs import TableProgram, UserProgram
+from beam_vllm._tables.question.settings import TableSettings
+from beam_vllm._tables.stages.embedder import Embedder
 from beam_vllm._tables.student import Student
+from beam_vllm._tables.values.answer_form import AnswerForm
 from beam_vllm._tasks import (
     ModelSpec,
     TableOptions,

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import beam_vllm
-from beam_vllm._tables.workspace import Workspace
+from beam_vllm._tables.memory.workspace import Workspace
 from beam_vllm.testing import FakeEngine
 from tests.support import write_jsonl
 

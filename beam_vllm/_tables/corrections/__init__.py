@@ -1,5 +1,5 @@
 """Answers that a person has settled. They belong to rows, and win over any model's."""
 
+from beam_vllm._tables.corrections.corrections import Corrections, unmarked_warning
 from beam_vllm._tables.corrections.file import Correction, read_corrections, write_with
-from beam_vllm._tables.corrections.link import Corrections, unmarked_warning
 from beam_vllm._tables.corrections.review import Items, Settled

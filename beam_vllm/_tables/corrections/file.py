@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from beam_vllm._core import InputError, Json, Row, create_plain, exists, to_json
-from beam_vllm._tables.given_tables import GivenTable
+from beam_vllm._tables.values.given_tables import GivenTable
 from beam_vllm.io import read_text
 
 VALUES = ("answer", "vote")  # The keys of the output's columns that a person can correct.

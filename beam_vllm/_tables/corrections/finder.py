@@ -9,9 +9,9 @@ from beam_vllm._steps import FirstPaths
 from beam_vllm._tables.corrections.file import Correction
 from beam_vllm._tables.corrections.review import Items, Settled
 from beam_vllm._tables.corrections.search import RowSearch
+from beam_vllm._tables.ends.scan import Scan
 from beam_vllm._tables.job import TableJob
-from beam_vllm._tables.scan import Scan
-from beam_vllm._tables.templates import parents_of
+from beam_vllm._tables.question.templates import parents_of
 
 Origin = Literal["stored", "migrated", "given"]
 Found = tuple[Origin, Correction, list[Row]]

@@ -15,9 +15,10 @@ from beam_vllm._core import (
     free_names,
     setting,
 )
-from beam_vllm._tables.answer_form import AnswerForm, AnswerReader, Path
 from beam_vllm._tables.corrections.search import RowSearch, why_unmatched
-from beam_vllm._tables.given_tables import (
+from beam_vllm._tables.job import TableJob
+from beam_vllm._tables.values.answer_form import AnswerForm, AnswerReader, Path
+from beam_vllm._tables.values.given_tables import (
     GivenTable,
     comparable,
     is_output_column,
@@ -25,8 +26,7 @@ from beam_vllm._tables.given_tables import (
     refuse_rows,
     shared_columns,
 )
-from beam_vllm._tables.job import TableJob
-from beam_vllm._tables.typed_values import is_blank
+from beam_vllm._tables.values.typed_values import is_blank
 
 Items = Callable[[], Iterable[Row | Failure]]
 Position = tuple[int, int]

@@ -5,7 +5,7 @@ from typing import Any
 
 from beam_vllm._core import Failure, Row, brief, cell_text
 from beam_vllm._steps import FirstPaths
-from beam_vllm._tables.given_tables import comparable
+from beam_vllm._tables.values.given_tables import comparable
 
 
 class RowSearch:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from beam_vllm._tables import ngrams
+from beam_vllm._tables.question import ngrams
 
 _MOST_WEIGHTS = 8_000_000  # With many labels, the rarest n-grams are left out to save memory.
 _REGULARIZATION = 0.5  # Scikit-learn's C.

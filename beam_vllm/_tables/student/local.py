@@ -9,7 +9,7 @@ import numpy as np
 
 from beam_vllm._core import Record, Row
 from beam_vllm._steps import LocalPass, Sorter, WorkItem
-from beam_vllm._tables.columns import STUDENT
+from beam_vllm._tables.question.columns import STUDENT
 from beam_vllm._tables.student.sample import Census, Question
 from beam_vllm._tables.student.student import (
     BATCH_ROWS,

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from beam_vllm._core import Json, Record, Row, RowFault, as_row, brief, to_text
-from beam_vllm._tables import ngrams
-from beam_vllm._tables.columns import STUDENT, AnswerColumns, record_for
-from beam_vllm._tables.embedder import Embedder, shortened
-from beam_vllm._tables.examples import Examples
-from beam_vllm._tables.requests import RequestBuilder
-from beam_vllm._tables.settings import TableSettings
+from beam_vllm._tables.question import ngrams
+from beam_vllm._tables.question.columns import STUDENT, AnswerColumns, record_for
+from beam_vllm._tables.question.examples import Examples
+from beam_vllm._tables.question.requests import RequestBuilder
+from beam_vllm._tables.question.settings import TableSettings
+from beam_vllm._tables.stages.embedder import Embedder, shortened
 from beam_vllm._tables.student.promise import RECALL, Agreement
 from beam_vllm._tables.student.sample import Census, Question, key_of
 from beam_vllm._tables.student.training import Checked, Goal, Lesson, NoStudent, train

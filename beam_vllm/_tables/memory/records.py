@@ -31,10 +31,10 @@ from beam_vllm._core import (
 )
 from beam_vllm._steps import FirstPaths, cells_checksum, temporary_file_errors
 from beam_vllm._tables.chain import passed_on
-from beam_vllm._tables.columns import AnswerColumns
-from beam_vllm._tables.given_tables import comparable
-from beam_vllm._tables.pictures import images_in
-from beam_vllm._tables.templates import Template, look_up
+from beam_vllm._tables.question.columns import AnswerColumns
+from beam_vllm._tables.question.pictures import images_in
+from beam_vllm._tables.question.templates import Template, look_up
+from beam_vllm._tables.values.given_tables import comparable
 from beam_vllm._tasks import digest
 from beam_vllm.io import open_input
 

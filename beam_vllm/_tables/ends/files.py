@@ -18,11 +18,12 @@ from beam_vllm._core import (
     remove_file,
 )
 from beam_vllm._steps import FirstPaths, differing
-from beam_vllm._tables.columns import CORRECTIONS
 from beam_vllm._tables.corrections import Corrections, Items, Settled, read_corrections
+from beam_vllm._tables.ends.scan import Scan
 from beam_vllm._tables.job import TableJob, with_samples
-from beam_vllm._tables.job_record import JobRecord
-from beam_vllm._tables.kept import (
+from beam_vllm._tables.memory.job_record import JobRecord
+from beam_vllm._tables.memory.old_formats import OldCorrections, OldOutput, is_old_corrections
+from beam_vllm._tables.memory.records import (
     KeptAnswers,
     Records,
     RowKeys,
@@ -31,11 +32,10 @@ from beam_vllm._tables.kept import (
     header_line,
     record_line,
 )
-from beam_vllm._tables.migration import OldCorrections, OldOutput, is_old_corrections
-from beam_vllm._tables.rerun import Earlier, Present, decide
-from beam_vllm._tables.scan import Scan
-from beam_vllm._tables.spelled_folders import SpelledFolders
-from beam_vllm._tables.workspace import Workspace
+from beam_vllm._tables.memory.rerun import Earlier, Present, decide
+from beam_vllm._tables.memory.spelled_folders import SpelledFolders
+from beam_vllm._tables.memory.workspace import Workspace
+from beam_vllm._tables.question.columns import CORRECTIONS
 from beam_vllm.io import Input, Stats, Writer, check_xlsx_size, column_types_of
 
 _SKETCH_SIZE, _INPUTS_RECORDED = 256, 1000

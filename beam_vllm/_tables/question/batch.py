@@ -5,7 +5,7 @@ import struct
 
 from beam_vllm._core import LOG, ConfigError, Json, Request, Row
 from beam_vllm._steps import Ask
-from beam_vllm._tables.templates import row_fault
+from beam_vllm._tables.question.templates import row_fault
 
 _TASK_AND_FIELD_OF_URL = {
     "/chat/completions": ("chat", "messages"),

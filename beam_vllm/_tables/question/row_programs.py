@@ -29,11 +29,11 @@ from beam_vllm._core import (
     to_text,
 )
 from beam_vllm._steps import MOST_CALLS, Ask, CallError, check_program
-from beam_vllm._tables.columns import ProgramResult, answer_columns
-from beam_vllm._tables.examples import Examples
-from beam_vllm._tables.requests import RequestBuilder
-from beam_vllm._tables.settings import TableSettings
-from beam_vllm._tables.templates import Template, look_up, row_fault
+from beam_vllm._tables.question.columns import ProgramResult, answer_columns
+from beam_vllm._tables.question.examples import Examples
+from beam_vllm._tables.question.requests import RequestBuilder
+from beam_vllm._tables.question.settings import TableSettings
+from beam_vllm._tables.question.templates import Template, look_up, row_fault
 from beam_vllm._tasks import Length, control_tokens, positive_int, written_schema
 from beam_vllm.programs import reask, vote
 

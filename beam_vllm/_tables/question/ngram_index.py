@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from beam_vllm._tables import ngrams
+from beam_vllm._tables.question import ngrams
 
 _RAREST_NGRAMS = 64  # The commoner ones are slow to look up, and say little.
 _BLOCK_TEXTS = 1 << 16  # So that a text's place in its block takes two bytes.

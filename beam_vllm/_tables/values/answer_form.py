@@ -20,10 +20,16 @@ from beam_vllm._core import (
     jsonable,
     to_text,
 )
-from beam_vllm._tables.columns import field_paths
-from beam_vllm._tables.given_tables import GivenTable, comparable, shared_columns
-from beam_vllm._tables.schema_types import allows_null, schema_at, without_null
-from beam_vllm._tables.typed_values import ColumnSurvey, Kind, ValueType, is_blank, read_value
+from beam_vllm._tables.question.columns import field_paths
+from beam_vllm._tables.values.given_tables import GivenTable, comparable, shared_columns
+from beam_vllm._tables.values.schema_types import allows_null, schema_at, without_null
+from beam_vllm._tables.values.typed_values import (
+    ColumnSurvey,
+    Kind,
+    ValueType,
+    is_blank,
+    read_value,
+)
 from beam_vllm._tasks import Constraint, as_the_model_writes, misfit
 
 # The names that lead to a field. The path of the whole answer is empty.

@@ -13,9 +13,9 @@ import numpy as np
 
 from beam_vllm._core import LOG, Failure, Json, Row, cell_text, set_to, setting, to_json
 from beam_vllm._steps import FirstPaths
-from beam_vllm._tables.batch import RepeatedIds, is_batch
-from beam_vllm._tables.requests import RequestBuilder
-from beam_vllm._tables.templates import look_up
+from beam_vllm._tables.question.batch import RepeatedIds, is_batch
+from beam_vllm._tables.question.requests import RequestBuilder
+from beam_vllm._tables.question.templates import look_up
 from beam_vllm._tasks import Task, control_tokens
 
 _FIRST_BLOCK_BYTES = 128

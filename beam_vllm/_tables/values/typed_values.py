@@ -15,9 +15,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from beam_vllm._core import Json, brief, cell_text, did_you_mean, fold, jsonable, plain
-from beam_vllm._tables.given_tables import comparable, without_leading_zeros
-from beam_vllm._tables.schema_types import without_null
-from beam_vllm._tables.templates import as_list
+from beam_vllm._tables.question.templates import as_list
+from beam_vllm._tables.values.given_tables import comparable, without_leading_zeros
+from beam_vllm._tables.values.schema_types import without_null
 
 # With "json", the schema allows an object or several types. With "any", no type is known.
 Kind = Literal["any", "json", "text", "integer", "number", "boolean", "date", "moment", "time"]

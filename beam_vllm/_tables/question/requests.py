@@ -24,9 +24,9 @@ from beam_vllm._core import (
     set_to,
     setting,
 )
-from beam_vllm._tables.pictures import images_of, is_picture
-from beam_vllm._tables.settings import TableSettings
-from beam_vllm._tables.templates import (
+from beam_vllm._tables.question.pictures import images_of, is_picture
+from beam_vllm._tables.question.settings import TableSettings
+from beam_vllm._tables.question.templates import (
     BRACES_ADVICE,
     Template,
     as_conversation,

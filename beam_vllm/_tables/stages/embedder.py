@@ -10,8 +10,8 @@ import numpy as np
 
 from beam_vllm._core import ConfigError, Failure, Json, Row, as_row, setting
 from beam_vllm._steps import LocalPass, Sorter, WorkItem, make_step
-from beam_vllm._tables.examples import Examples
-from beam_vllm._tables.requests import RequestBuilder
+from beam_vllm._tables.question.examples import Examples
+from beam_vllm._tables.question.requests import RequestBuilder
 from beam_vllm._tasks import ModelSpec, Outcome, TableOptions
 
 _LONGEST_TEXT = 8000  # In characters. The start of a long text says what it is about.

@@ -23,9 +23,12 @@ from beam_vllm._core import (
     must_be,
     setting,
 )
-from beam_vllm._tables import ngrams
-from beam_vllm._tables.answer_form import AnswerForm, AnswerReader, Path
-from beam_vllm._tables.given_tables import (
+from beam_vllm._tables.question import ngrams
+from beam_vllm._tables.question.ngram_index import NgramIndex
+from beam_vllm._tables.question.requests import RequestBuilder
+from beam_vllm._tables.question.settings import TableSettings
+from beam_vllm._tables.values.answer_form import AnswerForm, AnswerReader, Path
+from beam_vllm._tables.values.given_tables import (
     GivenTable,
     comparable,
     refuse_rows,
@@ -33,9 +36,6 @@ from beam_vllm._tables.given_tables import (
     tables_in,
     without_leading_zeros,
 )
-from beam_vllm._tables.ngram_index import NgramIndex
-from beam_vllm._tables.requests import RequestBuilder
-from beam_vllm._tables.settings import TableSettings
 from beam_vllm.io import ReadSettings
 
 _REMEMBERED_ROWS = 8192

@@ -29,14 +29,14 @@ from beam_vllm._core import (
     setting,
     spell,
 )
-from beam_vllm._tables.schema_types import (
+from beam_vllm._tables.question.settings import TableSettings
+from beam_vllm._tables.values.schema_types import (
     arrow_type,
     conform,
     holds_labels,
     with_defaults,
     without_null,
 )
-from beam_vllm._tables.settings import TableSettings
 from beam_vllm._tasks import Classification, Relevance, Selection, split_reasoning
 from beam_vllm.io import ANSWER_COLUMNS
 from beam_vllm.programs import Vote

@@ -31,7 +31,7 @@ from beam_vllm._core import (
 from beam_vllm._steps import PART_NAME, list_parts, read_part
 from beam_vllm._tables.corrections import Correction, write_with
 from beam_vllm._tables.job import OTHER_MODELS_FOLDERS
-from beam_vllm._tables.job_record import (
+from beam_vllm._tables.memory.job_record import (
     RECORD_SUFFIX,
     RECORDS_SUFFIX,
     JobRecord,
@@ -40,7 +40,7 @@ from beam_vllm._tables.job_record import (
     hidden_beside,
     resolved,
 )
-from beam_vllm._tables.spelled_folders import FOLDERS_FILE, SpelledFolders
+from beam_vllm._tables.memory.spelled_folders import FOLDERS_FILE, SpelledFolders
 from beam_vllm._tasks import digest
 from beam_vllm.io import Destination, Input
 

@@ -12,12 +12,10 @@ import pyarrow as pa
 from beam_vllm._client import decode
 from beam_vllm._core import FIELD, ConfigError, Failure, Json, Record, Row, jsonable, to_json
 from beam_vllm._steps import FirstPaths, temporary_file_errors
-from beam_vllm._tables.answer_form import nested
-from beam_vllm._tables.columns import CORRECTIONS
 from beam_vllm._tables.corrections import Settled
 from beam_vllm._tables.job import TableJob
-from beam_vllm._tables.job_record import JobRecord
-from beam_vllm._tables.kept import (
+from beam_vllm._tables.memory.job_record import JobRecord
+from beam_vllm._tables.memory.records import (
     KeptAnswers,
     Records,
     RowKeys,
@@ -26,7 +24,14 @@ from beam_vllm._tables.kept import (
     record_line,
     row_digest,
 )
-from beam_vllm._tables.schema_types import TYPES_WRITTEN_AS_TEXT, allows_null, arrow_type, schema_at
+from beam_vllm._tables.question.columns import CORRECTIONS
+from beam_vllm._tables.values.answer_form import nested
+from beam_vllm._tables.values.schema_types import (
+    TYPES_WRITTEN_AS_TEXT,
+    allows_null,
+    arrow_type,
+    schema_at,
+)
 from beam_vllm.io import Destination, ReadSettings, read_file
 
 _HOW_TO_EDIT = "a run with the earlier settings moves it to a file that you can edit"

@@ -1,0 +1,1 @@
+"""What the cells of a table hold: their types, and what a person means by them."""
