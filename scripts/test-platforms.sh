@@ -13,8 +13,8 @@ unset PYTHONDONTWRITEBYTECODE
 
 # Those that need neither vLLM nor a cluster, and end soon.
 QUICK_TESTS=(
-  tests/test_drop_in.py tests/test_released_checkpoints.py tests/test_requests.py
-  tests/test_generate.py tests/test_ml.py tests/io/test_write_rows.py
+  tests/beam/test_drop_in.py tests/steps/test_released_checkpoints.py tests/tasks/test_requests.py
+  tests/beam/test_generate.py tests/beam/test_ml.py tests/io/test_write_rows.py
 )
 
 install_python() {
@@ -41,8 +41,8 @@ failed=()
 for part in "$@"; do
   case $part in
     contract) bash scripts/test-engines.sh contract ;;
-    buckets) offline .engines/python3.12/bin/python -m pytest -m platforms tests/test_buckets.py ;;
-    clusters) offline "$PYTHON" -m pytest -m platforms -rP tests/clusters tests/test_gpus.py ;;
+    buckets) offline .engines/python3.12/bin/python -m pytest -m platforms tests/cli/test_buckets.py ;;
+    clusters) offline "$PYTHON" -m pytest -m platforms -rP tests/clusters tests/server/test_gpus.py ;;
     scaling) offline "$PYTHON" -m benchmarks.two_machines ;;
     *) offline ".engines/python$part/bin/python" -m pytest "${QUICK_TESTS[@]}" ;;
   esac || failed+=("$part")

@@ -1,4 +1,4 @@
-"""The metric by which Dataflow scales GPU workers. tests/test_beam_compat.py watches it."""
+"""The metric by which Dataflow scales GPU workers. tests/beam/test_beam_compat.py watches it."""
 
 import weakref
 from typing import Any

@@ -1,4 +1,4 @@
-"""What leans on the internals of Beam. tests/test_beam_compat.py watches them."""
+"""What leans on the internals of Beam. tests/beam/test_beam_compat.py watches them."""
 
 import argparse
 import itertools

@@ -1,7 +1,7 @@
 """What is added to a `RunInference` step that has one of our handlers.
 
 Beam tells a handler neither of its pipeline nor of the step's arguments, so `RunInference.expand`
-is wrapped. That leans on Beam's internals, which tests/test_run_inference.py watches.
+is wrapped. That leans on Beam's internals, which tests/beam/test_run_inference.py watches.
 """
 
 import copy

@@ -20,7 +20,7 @@ from beam_vllm.testing import FakeEngine
 from tests.scripted import answer_to
 from tests.support import generate, pipeline, program, saved_answers, wait_until
 
-VERSION_1 = Path(__file__).parent / "data" / "checkpoint-v1"
+VERSION_1 = Path(__file__).parents[1] / "data" / "checkpoint-v1"
 
 
 @pytest.fixture

@@ -29,10 +29,10 @@ from beam_vllm import (
 )
 from beam_vllm.engines import VLLM, Endpoint
 from beam_vllm.testing import FakeEngine
+from tests.beam.test_generate import placed, streaming_pipeline
 from tests.http_server import answer
 from tests.scripted import answer_to
 from tests.support import ROOT, Sink, generate, pipeline, wait_until
-from tests.test_generate import placed, streaming_pipeline
 
 
 def inferences(run):
