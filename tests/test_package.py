@@ -21,10 +21,10 @@ LAYERS = [
     ["_client"],
     ["_tasks"],
     ["_steps"],
-    ["io", "programs"],
+    ["_io", "programs"],
     ["_tables"],
     ["_beam", "_evaluate"],
-    ["_cli", "yaml", "ml", "examples"],
+    ["_cli", "io", "yaml", "ml", "examples"],
     ["__init__", "__main__"],
 ]
 LAYER_OF = {package: number for number, layer in enumerate(LAYERS) for package in layer}
@@ -49,8 +49,7 @@ def test_imports_point_down_and_only_the_top_needs_beam():
         assert top not in ("vllm", "torch", "transformers"), path
         if top == "apache_beam" and path != PACKAGE / "_core" / "files.py":  # For URLs only.
             assert LAYER_OF[own] >= LAYER_OF["_beam"], f"{path} imports {name}"
-        is_public_name = path == PACKAGE / "io" / "__init__.py"
-        if top == "beam_vllm" and rest[0] != own and own != "examples" and not is_public_name:
+        if top == "beam_vllm" and rest[0] != own and own != "examples":
             assert LAYER_OF[rest[0]] < LAYER_OF[own], f"{path} imports {name}"
 
 

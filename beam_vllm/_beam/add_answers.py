@@ -31,11 +31,11 @@ from beam_vllm._core import (
     to_text,
     unused_name,
 )
+from beam_vllm._io import with_errors
 from beam_vllm._tables.job import TableJob, samples_of
 from beam_vllm._tables.question.columns import fitted
 from beam_vllm._tables.question.settings import TableSettings, takes_table_settings
 from beam_vllm._tasks import model_of
-from beam_vllm.io import with_errors
 
 _MOST_SHAPES = 1000  # An untyped program may give each row other columns.
 _ALWAYS_SET = ("answer", "scores")

@@ -23,8 +23,7 @@ from beam_vllm._core import (
     setting,
     spelled,
 )
-from beam_vllm._tables.question.columns import to_record
-from beam_vllm.io import (
+from beam_vllm._io import (
     Destination,
     ReadSettings,
     Stats,
@@ -35,6 +34,7 @@ from beam_vllm.io import (
     split_file,
     with_rows,
 )
+from beam_vllm._tables.question.columns import to_record
 
 _LOCAL_GROUPS = 32  # Of files. Within one, documents are converted side by side.
 _Path = str | os.PathLike[str]

@@ -9,9 +9,9 @@ import apache_beam as beam
 from apache_beam.ml.inference.base import PredictionResult
 
 from beam_vllm._core import ConfigError, Failure, Request, brief, cells_of, jsonable, must_be
+from beam_vllm._io import ANSWER_COLUMNS
 from beam_vllm._tables.question.columns import answer_columns
 from beam_vllm._tasks.rerank import Relevance
-from beam_vllm.io import ANSWER_COLUMNS
 
 # All that str.splitlines() breaks at, and the backslash, so that the escapes can be undone.
 _ESCAPES = {ord(c): ascii(c)[1:-1] for c in "\\\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from beam_vllm._core import LOG, ConfigError, Failure, cell_text, extension, fold
+from beam_vllm._io import ReadSettings, read_file, read_lines
 from beam_vllm._tables.values.given_tables import GivenSettings, read_as_given
-from beam_vllm.io import ReadSettings, read_file, read_lines
 
 _LABEL_COLUMNS = ("label", "labels", "choice", "choices", "category", "class", "intent", "topic")
 _DESCRIPTION_COLUMNS = ("description", "descriptions", "definition", "meaning", "explanation")

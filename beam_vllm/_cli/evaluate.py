@@ -7,7 +7,7 @@ from beam_vllm._cli.console import printable, say
 from beam_vllm._cli.flags import Parser
 from beam_vllm._core import ConfigError, Readers, create_plain, extension, find_files
 from beam_vllm._evaluate.evaluate import evaluate
-from beam_vllm.io import CORRECTIONS_SUFFIX, Destination
+from beam_vllm._io import CORRECTIONS_SUFFIX, Destination
 
 
 def main(words: list[str]) -> int:

@@ -36,6 +36,7 @@ from beam_vllm._core import (
     did_you_mean,
     is_local,
 )
+from beam_vllm._io import Input, Stats, Writer
 from beam_vllm._tables.chain import Chain, best_of
 from beam_vllm._tables.corrections import Items
 from beam_vllm._tables.ends.files import FileJob, Source
@@ -44,7 +45,6 @@ from beam_vllm._tables.memory.workspace import Workspace
 from beam_vllm._tables.question.columns import to_record
 from beam_vllm._tables.student import Findings
 from beam_vllm.engines import Engine
-from beam_vllm.io import Input, Stats, Writer
 
 # Beam's default would try to download the Prism runner.
 LOCAL_RUNNER = "FnApiRunner"

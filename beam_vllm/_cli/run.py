@@ -22,6 +22,7 @@ from beam_vllm._cli.settings import (
 )
 from beam_vllm._client import shut_down
 from beam_vllm._core import LOG, ConfigError, Failure, Json, Readers, Row, find_files, fold
+from beam_vllm._io import Destination, Input, Stats
 from beam_vllm._tables.corrections import Corrections
 from beam_vllm._tables.ends.files import FileJob, Source, WriteOptions
 from beam_vllm._tables.ends.scan import Scan, random_sample
@@ -31,7 +32,6 @@ from beam_vllm._tables.memory.spelled_folders import SpelledFolders
 from beam_vllm._tables.memory.workspace import Workspace, find_inputs, make_private_folder
 from beam_vllm._tables.question.requests import RequestBuilder
 from beam_vllm.engines import engine_by_name
-from beam_vllm.io import Destination, Input, Stats
 
 if TYPE_CHECKING:
     from beam_vllm._cli.pipeline import Launcher

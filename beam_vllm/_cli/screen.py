@@ -14,11 +14,11 @@ from tqdm import tqdm
 from beam_vllm._cli.console import STATUS, printable, say
 from beam_vllm._cli.flags import as_flags
 from beam_vllm._core import Failure, Record, Row, RowFault, is_local, spell, to_json, to_text
+from beam_vllm._io import Stats, row_view, with_errors
 from beam_vllm._tables.corrections import unmarked_warning
 from beam_vllm._tables.job import TableJob
 from beam_vllm._tables.question.columns import STUDENT
 from beam_vllm._tasks import control_tokens
-from beam_vllm.io import Stats, row_view, with_errors
 
 _NOT_IN_THE_TABLE = {
     "prompt_tokens",

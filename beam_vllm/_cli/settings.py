@@ -18,13 +18,13 @@ from beam_vllm._core import (
     is_local,
     set_to,
 )
+from beam_vllm._io import Destination, ReadSettings, read_text
 from beam_vllm._tables.ends.scan import Scan
 from beam_vllm._tables.job import Sink, TableJob
 from beam_vllm._tables.question.batch import BatchRequestBuilder
 from beam_vllm._tables.question.settings import IN_A_FILE, TableSettings
 from beam_vllm._tasks import ModelSpec, make_model
 from beam_vllm.engines import Engine
-from beam_vllm.io import Destination, ReadSettings, read_text
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 _ADAPTER_NAME = "adapter"

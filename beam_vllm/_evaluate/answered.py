@@ -25,6 +25,8 @@ from beam_vllm._core import (
     setting,
 )
 from beam_vllm._evaluate.equality import EMPTY_LIST, Equality, type_of
+from beam_vllm._io import Destination
+from beam_vllm._io._json import read_json
 from beam_vllm._tables.memory.job_record import (
     RECORD_SUFFIX,
     RECORDS_SUFFIX,
@@ -37,8 +39,6 @@ from beam_vllm._tables.question.templates import look_up
 from beam_vllm._tables.values.frames import ABOUT_THE_JOB
 from beam_vllm._tables.values.given_tables import GivenTable, comparable, refuse_rows
 from beam_vllm._tables.values.typed_values import ColumnSurvey, ValueType
-from beam_vllm.io import Destination
-from beam_vllm.io._json import read_json
 
 EMPTY, NO_ITEMS = hash(""), hash(EMPTY_LIST)
 _MOST_SPELLINGS = 10_000

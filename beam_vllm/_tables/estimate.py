@@ -12,11 +12,11 @@ import numpy as np
 from tqdm import tqdm
 
 from beam_vllm._core import Failure, Record, Row, RowFault, is_too_long
+from beam_vllm._io import Stats
 from beam_vllm._steps import LocalPass
 from beam_vllm._tables.ends.scan import Scan
 from beam_vllm._tables.job import TableJob, with_samples
 from beam_vllm._tasks import LoadedModel, Outcome
-from beam_vllm.io import Stats
 
 _Z = 2  # Standard errors on each side: right about 19 times in 20.
 _FEW_ROWS = 100  # With fewer, skewed lengths make a range miss more often than that.

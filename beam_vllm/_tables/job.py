@@ -25,6 +25,7 @@ from beam_vllm._core import (
     set_to,
     setting,
 )
+from beam_vllm._io import ReadSettings
 from beam_vllm._steps import FirstPaths, check_ratio, make_step
 from beam_vllm._tables.chain import Chain, Link, ModelLink
 from beam_vllm._tables.ends.scan import Scan, choose_grouping
@@ -49,7 +50,6 @@ from beam_vllm._tasks import (
     read_choices,
 )
 from beam_vllm.engines import Endpoint
-from beam_vllm.io import ReadSettings
 
 if TYPE_CHECKING:
     from beam_vllm._tables.corrections import Corrections

@@ -16,6 +16,7 @@ import cloudpickle
 from tqdm.auto import tqdm
 
 from beam_vllm._core import LOG, RowError, dropped_interrupts_resent, is_local
+from beam_vllm._io import Stats
 from beam_vllm._server import starting_activity
 from beam_vllm._tables.corrections import Corrections, unmarked_warning
 from beam_vllm._tables.ends.scan import Scan
@@ -25,7 +26,6 @@ from beam_vllm._tables.question.requests import RequestBuilder
 from beam_vllm._tables.question.settings import TableSettings, takes_table_settings
 from beam_vllm._tables.values.frames import is_frame, rows_of, with_answers
 from beam_vllm._tasks import ModelSpec, digest, model_named
-from beam_vllm.io import Stats
 
 
 @takes_table_settings

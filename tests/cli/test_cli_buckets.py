@@ -1,4 +1,4 @@
-"""An output in a bucket is as safe as a local one. tests/cli/test_buckets.py has the real clients."""
+"""An output in a bucket is as safe as a local one. test_buckets.py has the real clients."""
 
 import json
 

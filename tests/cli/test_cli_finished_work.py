@@ -150,8 +150,9 @@ def test_nothing_is_more_open_than_the_input(asked):
 def test_a_last_save_that_fails_is_an_error(run, monkeypatch):
     write_rows(3)
     monkeypatch.setattr(
-        "beam_vllm._steps.checkpoint.create_plain", lambda _: open("/dev/full", "wb")
-    )  # noqa: SIM115
+        "beam_vllm._steps.checkpoint.create_plain",
+        lambda _: open("/dev/full", "wb"),  # noqa: SIM115
+    )
     status, _, err = run(f"{JOB} --estimate")
     assert (status, "Cannot save" in err, "are saved" in err) == (1, True, False)
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from beam_vllm.io._input import zstd
+from beam_vllm._io._input import zstd
 from tests.cli.models import last_word
 from tests.http_server import answer
 from tests.support import read_jsonl, saved_text, write_jsonl

@@ -58,7 +58,7 @@ def test_a_replaced_output_keeps_its_mode_and_its_link(run):
 
 
 def test_a_full_disk_names_the_file(run, monkeypatch):
-    monkeypatch.setattr("beam_vllm.io._output.create_plain", lambda _: open("/dev/full", "wb"))  # noqa: SIM115
+    monkeypatch.setattr("beam_vllm._io._output.create_plain", lambda _: open("/dev/full", "wb"))  # noqa: SIM115
     status, _, err = run("--input reviews.csv --prompt {review}")
     assert (status, "Cannot write out.jsonl: No space left" in err) == (1, True)
     assert "The same command resumes" in err

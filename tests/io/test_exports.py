@@ -216,7 +216,7 @@ def test_other_tables_keep_their_apostrophes(quoting, names):
 @pytest.mark.parametrize("is_local", [True, False])
 def test_a_text_output_lines_up_with_a_text_input(monkeypatch, is_local):
     monkeypatch.setattr("beam_vllm._beam.files.is_local_runner", lambda pipeline: is_local)
-    monkeypatch.setattr("beam_vllm.io._read._RANGE_BYTES", 2)
+    monkeypatch.setattr("beam_vllm._io._read._RANGE_BYTES", 2)
     save({"in.txt": "\na\n\n\n\n\n\nb\nc\n\nd\n"})
     with beam.Pipeline("FnApiRunner") as pipeline:
         _ = pipeline | ReadRows("in.txt") | WriteRows("out.txt")

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from beam_vllm import Failure
+from beam_vllm._io._input import ReadSettings
+from beam_vllm._io._read import split_file
 from beam_vllm.io import ReadRows
-from beam_vllm.io._input import ReadSettings
-from beam_vllm.io._read import split_file
 from tests.io.test_read_rows import read
 
 NOTES = [f"Café {number} " + "x" * 900 for number in range(700)]

@@ -53,7 +53,7 @@ def test_rows_from_many_bundles_come_out_in_input_order(tmp_path):
 
 
 def test_parquet_of_several_row_groups_holds_every_row_in_order(tmp_path, monkeypatch):
-    monkeypatch.setattr("beam_vllm.io._parquet._ROW_GROUP_BYTES", 15_000)
+    monkeypatch.setattr("beam_vllm._io._parquet._ROW_GROUP_BYTES", 15_000)
     write([answered(row(n, id=n), f"a{n}") for n in range(1024)], tmp_path / "out.parquet")
     file = pq.ParquetFile(tmp_path / "out.parquet")
     assert file.num_row_groups > 1

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from beam_vllm._core import ConfigError, Json, Record, Row, RowFault, find_files, setting, to_json
+from beam_vllm._io import CORRECTIONS_SUFFIX
 from beam_vllm._tables.corrections.file import Correction, read_corrections
 from beam_vllm._tables.corrections.finder import CorrectionFinder, Found
 from beam_vllm._tables.corrections.review import Items, Position, Review, Settled
@@ -11,7 +12,6 @@ from beam_vllm._tables.ends.scan import Scan
 from beam_vllm._tables.job import TableJob
 from beam_vllm._tables.question.columns import CORRECTIONS
 from beam_vllm._tables.values.given_tables import comparable, refuse_rows, tables_in
-from beam_vllm.io import CORRECTIONS_SUFFIX
 
 
 class Corrections:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from beam_vllm._core import InputError, Json, Row, create_plain, exists, to_json
+from beam_vllm._io import read_text
 from beam_vllm._tables.values.given_tables import GivenTable
-from beam_vllm.io import read_text
 
 VALUES = ("answer", "vote")  # The keys of the output's columns that a person can correct.
 

@@ -17,6 +17,7 @@ from beam_vllm._core import (
     exists,
     remove_file,
 )
+from beam_vllm._io import Input, Stats, Writer, check_xlsx_size, column_types_of
 from beam_vllm._steps import FirstPaths, differing
 from beam_vllm._tables.corrections import Corrections, Items, Settled, read_corrections
 from beam_vllm._tables.ends.scan import Scan
@@ -36,7 +37,6 @@ from beam_vllm._tables.memory.rerun import Earlier, Present, decide
 from beam_vllm._tables.memory.spelled_folders import SpelledFolders
 from beam_vllm._tables.memory.workspace import Workspace
 from beam_vllm._tables.question.columns import CORRECTIONS
-from beam_vllm.io import Input, Stats, Writer, check_xlsx_size, column_types_of
 
 _SKETCH_SIZE, _INPUTS_RECORDED = 256, 1000
 # A job's record has these settings, and a checkpoint's part does not.

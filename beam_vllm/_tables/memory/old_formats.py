@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from beam_vllm._client import decode
 from beam_vllm._core import FIELD, ConfigError, Failure, Json, Record, Row, jsonable, to_json
+from beam_vllm._io import Destination, ReadSettings, read_file
 from beam_vllm._steps import FirstPaths, temporary_file_errors
 from beam_vllm._tables.corrections import Settled
 from beam_vllm._tables.job import TableJob
@@ -32,7 +33,6 @@ from beam_vllm._tables.values.schema_types import (
     arrow_type,
     schema_at,
 )
-from beam_vllm.io import Destination, ReadSettings, read_file
 
 _HOW_TO_EDIT = "a run with the earlier settings moves it to a file that you can edit"
 _TEXTS = ("finish_reason", "reasoning", "answered_by", "vote")

@@ -29,6 +29,7 @@ from beam_vllm._core import (
     read_bytes,
     to_json,
 )
+from beam_vllm._io import open_input
 from beam_vllm._steps import FirstPaths, cells_checksum, temporary_file_errors
 from beam_vllm._tables.chain import passed_on
 from beam_vllm._tables.question.columns import AnswerColumns
@@ -36,7 +37,6 @@ from beam_vllm._tables.question.pictures import images_in
 from beam_vllm._tables.question.templates import Template, look_up
 from beam_vllm._tables.values.given_tables import comparable
 from beam_vllm._tasks import digest
-from beam_vllm.io import open_input
 
 _FORMAT, _VERSION = "beam-vllm-records", 1
 

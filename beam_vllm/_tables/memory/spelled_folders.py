@@ -5,9 +5,9 @@ import json
 import os
 
 from beam_vllm._core import beside, create_plain, exists, is_local, join_path, read_bytes, to_json
+from beam_vllm._io import Input
 from beam_vllm._steps import FirstPaths, list_parts
 from beam_vllm._tables.memory.job_record import JobRecord, for_record
-from beam_vllm.io import Input
 
 FOLDERS_FILE = ".folders.json"  # Within the checkpoint.
 

@@ -28,6 +28,7 @@ from beam_vllm._core import (
     store_tag,
     to_json,
 )
+from beam_vllm._io import Destination, Input
 from beam_vllm._steps import PART_NAME, list_parts, read_part
 from beam_vllm._tables.corrections import Correction, write_with
 from beam_vllm._tables.job import OTHER_MODELS_FOLDERS
@@ -42,7 +43,6 @@ from beam_vllm._tables.memory.job_record import (
 )
 from beam_vllm._tables.memory.spelled_folders import FOLDERS_FILE, SpelledFolders
 from beam_vllm._tasks import digest
-from beam_vllm.io import Destination, Input
 
 _PARTS_RECORDED = 1000
 

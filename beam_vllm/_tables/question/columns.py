@@ -29,6 +29,7 @@ from beam_vllm._core import (
     setting,
     spell,
 )
+from beam_vllm._io import ANSWER_COLUMNS
 from beam_vllm._tables.question.settings import TableSettings
 from beam_vllm._tables.values.schema_types import (
     arrow_type,
@@ -38,7 +39,6 @@ from beam_vllm._tables.values.schema_types import (
     without_null,
 )
 from beam_vllm._tasks import Classification, Relevance, Selection, split_reasoning
-from beam_vllm.io import ANSWER_COLUMNS
 from beam_vllm.programs import Vote
 
 CORRECTIONS = "corrections"  # What `answered_by` says of a person's answer.

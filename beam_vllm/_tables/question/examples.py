@@ -23,6 +23,7 @@ from beam_vllm._core import (
     must_be,
     setting,
 )
+from beam_vllm._io import ReadSettings
 from beam_vllm._tables.question import ngrams
 from beam_vllm._tables.question.ngram_index import NgramIndex
 from beam_vllm._tables.question.requests import RequestBuilder
@@ -36,7 +37,6 @@ from beam_vllm._tables.values.given_tables import (
     tables_in,
     without_leading_zeros,
 )
-from beam_vllm.io import ReadSettings
 
 _REMEMBERED_ROWS = 8192
 _GOLD_AFFIX = re.compile(r"(?i)^(gold|right|true|correct)[ _]|[ _](gold|right|true|correct)$")

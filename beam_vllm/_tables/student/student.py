@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from beam_vllm._core import Json, Record, Row, RowFault, as_row, brief, to_text
+from beam_vllm._io import ANSWER_COLUMNS
 from beam_vllm._tables.question import ngrams
 from beam_vllm._tables.question.columns import STUDENT, AnswerColumns, record_for
 from beam_vllm._tables.question.examples import Examples
@@ -16,7 +17,6 @@ from beam_vllm._tables.student.promise import RECALL, Agreement
 from beam_vllm._tables.student.sample import Census, Question, key_of
 from beam_vllm._tables.student.training import Checked, Goal, Lesson, NoStudent, train
 from beam_vllm._tasks import read_choices
-from beam_vllm.io import ANSWER_COLUMNS
 
 BATCH_ROWS = 2_000  # The classifier is far quicker on many rows at once.
 _DEFAULT_SHARE = 0.95

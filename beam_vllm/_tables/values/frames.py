@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from beam_vllm._core import FIELD, ConfigError, Json, Record, Row, as_row, brief, setting, to_text
-from beam_vllm.io import Stats, widen_floats, with_errors
+from beam_vllm._io import Stats, widen_floats, with_errors
 
 ABOUT_THE_JOB = "beam_vllm"  # A key of a pandas DataFrame's `attrs`, for `evaluate`.
 _ERROR_TYPES = {"error_kind": pa.string(), "error": pa.string()}

@@ -33,8 +33,8 @@ from beam_vllm._core import (
     unused_name,
     without_advice,
 )
+from beam_vllm._io import ReadSettings, dialect_of, format_of, read_file, unguarded
 from beam_vllm._tables.values.frames import is_frame, rows_of
-from beam_vllm.io import ReadSettings, dialect_of, format_of, read_file, unguarded
 
 _MARKS = ("x", "yes", "y", "true", "1", "ok", "✓", "✔", "✅", "☑", "☒")
 _NO_MARKS = ("", "no", "n", "false", "0", "-", "☐")
