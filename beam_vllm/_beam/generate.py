@@ -1,32 +1,26 @@
 """The transform for jobs that must not lose a row or pay twice."""
 
-import collections
 import os
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import apache_beam as beam
-from apache_beam.metrics import Metrics
 from apache_beam.ml.inference.base import PredictionResult
 from apache_beam.typehints.decorators import IOTypeHints
 from apache_beam.utils.windowed_value import WindowedValue
 
 from beam_vllm._beam.compat import check_image, patch_dask_runner
-from beam_vllm._beam.regroup import NAMESPACE, regroup
+from beam_vllm._beam.handlers import Handler
+from beam_vllm._beam.metrics import StepMetrics
+from beam_vllm._beam.regroup import regroup
 from beam_vllm._beam.shuffling import Origin
 from beam_vllm._beam.upstream import CheckFailureRatio, is_bounded
 from beam_vllm._core import ConfigError, Failure, setting
-from beam_vllm._steps import Asker, Program, Step, count_outcome, make_step
+from beam_vllm._steps import Asker, Program, Step, make_step
 from beam_vllm._tasks import Outcome, model_of
-
-if TYPE_CHECKING:
-    from beam_vllm._beam.handlers import Handler
-
-_LATENCY = Metrics.distribution(NAMESPACE, "latency_ms")
-_REPORT_ROWS = 256
 
 
 class GenerateOutput(NamedTuple):
@@ -92,7 +86,7 @@ class Generate(RunStep):
 
     def __init__(
         self,
-        handler: "Handler",
+        handler: Handler,
         *,
         request_fn: Callable[[Any], Any] | None = None,
         inference_args: Mapping[str, Any] | None = None,
@@ -128,25 +122,6 @@ def unless_failure(output: Any) -> Any:
 
 def if_failure(output: Any) -> Any:
     return (output,) if isinstance(output, Failure) else None
-
-
-class StepMetrics:
-    """Beam drops updates made off the bundle's thread, so outcomes carry the counts."""
-
-    def __init__(self) -> None:
-        self.counts: collections.Counter[str] = collections.Counter()
-
-    def count(self, outcome: Outcome) -> None:
-        count_outcome(self.counts, outcome)
-        if outcome.seconds is not None:
-            _LATENCY.update(round(outcome.seconds * 1000))
-        if self.counts["rows"] >= _REPORT_ROWS:
-            self.report()
-
-    def report(self) -> None:
-        for name, count in (+self.counts).items():
-            Metrics.counter(NAMESPACE, name).inc(count)
-        self.counts.clear()
 
 
 class AskFn(beam.DoFn):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypedDict, Unpack
 from apache_beam.ml.inference.base import ModelHandler, PredictionResult
 
 from beam_vllm._beam.autoscaling import publish_capacity
-from beam_vllm._beam.generate import StepMetrics
+from beam_vllm._beam.metrics import StepMetrics
 from beam_vllm._beam.run_inference import DeadLetter, patch_run_inference
 from beam_vllm._client import Hold
 from beam_vllm._core import (

@@ -13,6 +13,7 @@ import apache_beam as beam
 from apache_beam.metrics import Metrics
 
 from beam_vllm._beam.compat import is_local_runner, runs_in_one_process, runs_on_one_worker
+from beam_vllm._beam.metrics import NAMESPACE
 from beam_vllm._beam.shuffling import (
     Gather,
     Origin,
@@ -38,7 +39,6 @@ from beam_vllm._steps import (
     sort_key,
 )
 
-NAMESPACE = "beam_vllm"  # That of our metrics.
 _KEY_DIGITS_OF_A_GROUP = 5
 _lock = threading.Lock()
 _indexes: weakref.WeakValueDictionary[str, Index] = weakref.WeakValueDictionary()

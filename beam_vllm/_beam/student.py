@@ -11,8 +11,8 @@ from apache_beam.transforms.window import GlobalWindows
 from apache_beam.typehints.decorators import IOTypeHints
 from apache_beam.utils.windowed_value import WindowedValue
 
-from beam_vllm._beam.generate import RunStep, StepMetrics
-from beam_vllm._beam.regroup import NAMESPACE
+from beam_vllm._beam.generate import RunStep
+from beam_vllm._beam.metrics import NAMESPACE, StepMetrics
 from beam_vllm._beam.shuffling import Origin
 from beam_vllm._beam.upstream import CheckFailureRatio, is_bounded
 from beam_vllm._core import LOG, ConfigError, Record, errors_spelled, pickling, setting

@@ -21,7 +21,7 @@ from apache_beam.runners.runner import PipelineState, create_runner
 from beam_vllm import engines
 from beam_vllm._beam.compat import add_beam_flags, original_error
 from beam_vllm._beam.files import ReadRows, write_files
-from beam_vllm._beam.regroup import NAMESPACE
+from beam_vllm._beam.metrics import NAMESPACE
 from beam_vllm._beam.table_steps import answer_rows
 from beam_vllm._cli.flags import Parser, as_flags, build_parser
 from beam_vllm._core import (

@@ -1,6 +1,5 @@
 """`evaluate`: how often answers are right, which table is better, and which rows to trust."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -8,10 +7,10 @@ from typing import Any, Literal
 import numpy as np
 
 from beam_vllm._core import CONFIRMED, ConfigError, Json, Row, brief, cell_text, must_be, setting
-from beam_vllm._evaluate import report
 from beam_vllm._evaluate.answered import EMPTY, AnsweredTable
 from beam_vllm._evaluate.equality import Equality, common_type
 from beam_vllm._evaluate.pairing import gold_columns, match_gold, name_rows, pair
+from beam_vllm._evaluate.report import Evaluation
 from beam_vllm._evaluate.scores import (
     Column,
     Score,
@@ -25,31 +24,6 @@ from beam_vllm._tables.values.given_tables import is_output_column, shared_colum
 
 _WRONG_ROWS, _ROWS_TRIED_LOOSELY, _MOST_LABELS_NAMED = 50, 1000, 10
 _TOKENS = ("prompt_tokens", "completion_tokens")
-
-
-@dataclasses.dataclass(repr=False)
-class Evaluation:
-    """Prints as a summary, and shows as a report in a notebook."""
-
-    scores: list[Score]
-    gold: list[str]
-    answer: list[str]
-    target: float
-    without_gold: int
-    unpaired: int  # The most rows of any one table that found no partner.
-    warnings: list[str]
-    unmatched_gold: int = 0  # The rows of `gold_table` that match no row.
-    corrected: int = 0  # The rows that were left out, as they have only a person's answer.
-
-    def __repr__(self) -> str:
-        return report.summary(self)
-
-    def _repr_html_(self) -> str:
-        return report.fragment(self)
-
-    def to_html(self) -> str:
-        """The report, as a whole page that needs no network."""
-        return report.page(self)
 
 
 def evaluate(

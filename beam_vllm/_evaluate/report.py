@@ -1,16 +1,12 @@
 """An evaluation in words, and as HTML. The page has no script."""
 
-from __future__ import annotations
-
+import dataclasses
 from collections.abc import Iterator, Sequence
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from beam_vllm._evaluate.charts import confidence_charts, confusion_matrix, short
 from beam_vllm._evaluate.scores import Score
-
-if TYPE_CHECKING:
-    from beam_vllm._evaluate.evaluate import Evaluation
 
 _FEW, _ROWS_FOR_A_CHART = 3, 30
 _STYLE = """<style>
@@ -27,6 +23,31 @@ border-bottom:1px solid #e4e8ee;white-space:pre-wrap;overflow-wrap:break-word}
 background:#f4f6f9;padding:6px 10px}.bv article>figure{flex:2 1 34em}.bv article table{width:100%;
 table-layout:fixed}.bv article th:first-child{width:9em}.bv .wrong{background:#fde7e2}
 .bv .aim{stroke:#b4432f;stroke-width:1;stroke-dasharray:4}</style>"""
+
+
+@dataclasses.dataclass(repr=False)
+class Evaluation:
+    """Prints as a summary, and shows as a report in a notebook."""
+
+    scores: list[Score]
+    gold: list[str]
+    answer: list[str]
+    target: float
+    without_gold: int
+    unpaired: int  # The most rows of any one table that found no partner.
+    warnings: list[str]
+    unmatched_gold: int = 0  # The rows of `gold_table` that match no row.
+    corrected: int = 0  # The rows that were left out, as they have only a person's answer.
+
+    def __repr__(self) -> str:
+        return _summary(self)
+
+    def _repr_html_(self) -> str:
+        return _fragment(self)
+
+    def to_html(self) -> str:
+        """The report, as a whole page that needs no network."""
+        return _page(self)
 
 
 def _overview(result: Evaluation) -> list[list[str]]:
@@ -184,7 +205,7 @@ def _wrong_fields(rows: Sequence[dict[str, Any]]) -> list[list[str]]:
     return lines
 
 
-def summary(result: Evaluation) -> str:
+def _summary(result: Evaluation) -> str:
     parts = [" ".join(_preface(result)), *result.warnings, _aligned(_overview(result), 200)]
     for score in _judged(result):
         tables = [
@@ -205,16 +226,16 @@ def _aligned(rows: list[list[str]], most: int) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def page(result: Evaluation) -> str:
+def _page(result: Evaluation) -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>Evaluation</title>'
         '<meta name="viewport" content="width=device-width"><meta http-equiv='
         """"Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-        f"{fragment(result)}</html>"
+        f"{_fragment(result)}</html>"
     )
 
 
-def fragment(result: Evaluation) -> str:
+def _fragment(result: Evaluation) -> str:
     parts = [f"<p>{escape(line)}</p>" for line in [" ".join(_preface(result)), *result.warnings]]
     parts.append(_table("", _overview(result)))
     for table in _judged(result):

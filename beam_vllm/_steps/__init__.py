@@ -2,6 +2,7 @@
 
 from beam_vllm._steps.asker import Asker, LocalPass, count_outcome
 from beam_vllm._steps.checkpoint import PART_NAME, SavedReply, cells_checksum, list_parts, read_part
+from beam_vllm._steps.digests import describe_difference, differing
 from beam_vllm._steps.failure_limits import add_counts, check_ratio, count_of
 from beam_vllm._steps.first_paths import FirstPaths
 from beam_vllm._steps.programs import MOST_CALLS, SAMPLE, Ask, CallError, Program
@@ -9,12 +10,11 @@ from beam_vllm._steps.saved import (
     Index,
     Tally,
     attach_saved,
-    describe_difference,
-    differing,
     index_saved,
     read_saved,
     report_saved,
     temporary_file_errors,
 )
 from beam_vllm._steps.sorting import Sorter, sort_key
-from beam_vllm._steps.step import Step, WorkItem, check_program, make_step
+from beam_vllm._steps.step import Step, check_program, make_step
+from beam_vllm._steps.work_item import WorkItem

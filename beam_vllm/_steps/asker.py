@@ -13,7 +13,8 @@ from beam_vllm._steps.failure_limits import guard_of
 from beam_vllm._steps.programs import Models, ProgramSession
 from beam_vllm._steps.saved import Index, attach_saved, index_saved
 from beam_vllm._steps.sorting import Sorter, sort_key
-from beam_vllm._steps.step import Step, WorkItem
+from beam_vllm._steps.step import Step
+from beam_vllm._steps.work_item import WorkItem
 from beam_vllm._tasks import LoadedModel, Outcome, PreparedRequest, Sender, Session, Task
 
 

@@ -14,7 +14,7 @@ import traceback
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from beam_vllm._client import Call
 from beam_vllm._core import (
@@ -31,6 +31,7 @@ from beam_vllm._core import (
 )
 from beam_vllm._server import SHARING_ADVICE
 from beam_vllm._steps.checkpoint import SavedReply, stamp_of, stamps_fit
+from beam_vllm._steps.work_item import WorkItem
 from beam_vllm._tasks import (
     Answer,
     Length,
@@ -42,9 +43,6 @@ from beam_vllm._tasks import (
     Task,
     model_of,
 )
-
-if TYPE_CHECKING:
-    from beam_vllm._steps.step import WorkItem
 
 MOST_CALLS = 1000
 # Set by a vote for each of its samples, so that it reaches `Ask` through any wrapper.
@@ -129,7 +127,7 @@ class Ask:
     """
 
     def __init__(
-        self, models: Models, item: "WorkItem", save: Callable[[SavedReply], None] | None
+        self, models: Models, item: WorkItem, save: Callable[[SavedReply], None] | None
     ) -> None:
         saved = item.saved
         self.seed_offset = 0  # Added to any seed, so that a row's several answers differ.
@@ -343,7 +341,7 @@ class ProgramSession:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._run_loop, name="beam_vllm programs", daemon=True).start()
 
-    def submit(self, tag: Any, item: "WorkItem") -> None:
+    def submit(self, tag: Any, item: WorkItem) -> None:
         self._submitted += 1
         self._loop.call_soon_threadsafe(self._start, tag, item)
 
@@ -387,7 +385,7 @@ class ProgramSession:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _run_row(self, tag: Any, item: "WorkItem") -> None:
+    async def _run_row(self, tag: Any, item: WorkItem) -> None:
         self._started += 1
         if self._started == self._submitted:
             self._wake.set()

@@ -6,10 +6,9 @@ import logging
 import os
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
 
-from beam_vllm._core import LOG, BeamVLLMError, RowFault, set_to
+from beam_vllm._core import LOG, BeamVLLMError, RowFault
 from beam_vllm._steps.checkpoint import (
     Part,
     SavedReply,
@@ -18,24 +17,10 @@ from beam_vllm._steps.checkpoint import (
     stamp_of,
     stamps_fit,
 )
+from beam_vllm._steps.digests import describe_difference, differing
+from beam_vllm._steps.step import Step
+from beam_vllm._steps.work_item import Saved, WorkItem
 from beam_vllm._tasks import PreparedRequest, Task
-
-if TYPE_CHECKING:
-    from beam_vllm._steps.step import Step, WorkItem
-
-
-URL_SETTING, WEIGHTS_SETTING = "the server's URL", "the model's content"
-# A machine may lack these files, and earlier releases recorded only the first two.
-_MAY_BE_UNKNOWN = (
-    *(URL_SETTING, WEIGHTS_SETTING),
-    *("the model's vocabulary", "the adapter's content", "what the program reads"),
-)
-
-
-class Saved(NamedTuple):
-    records: Sequence[SavedReply] = ()
-    used: int = 0  # How many saved answers this accounts for, beside a program's own calls.
-    copy: str = ""  # What a program's further calls are saved under.
 
 
 @contextlib.contextmanager
@@ -184,29 +169,14 @@ class Tally(collections.Counter[tuple[str, ...]]):
         return message
 
 
-def differing(theirs: Mapping[str, str], ours: Mapping[str, str]) -> tuple[str, ...]:
-    """The names of the settings that differ. Some count only if both sides know them."""
-    names = {*theirs, *ours} - {
-        name for name in _MAY_BE_UNKNOWN if name not in theirs or name not in ours
-    }
-    return tuple(sorted(name for name in names if theirs.get(name) != ours.get(name)))
-
-
-def describe_difference(names: tuple[str, ...]) -> str:
-    text = f"{' and '.join(names)} {'differs' if len(names) == 1 else 'differ'}."
-    if names == (URL_SETTING,):
-        text += f" If both serve the same model, say so with {set_to('same_as', 'EARLIER_URL')}."
-    return text
-
-
-def read_saved(step: "Step", task: Task, path: str) -> tuple[list[SavedReply], Tally]:
+def read_saved(step: Step, task: Task, path: str) -> tuple[list[SavedReply], Tally]:
     part = read_part(path, task.key_suffix)
     if part.saved_at < step.saved_since:
         return [], Tally()
     return part.records, Tally.of(part, step.settings(task))
 
 
-def index_saved(step: "Step", task: Task) -> tuple[Index, Tally]:
+def index_saved(step: Step, task: Task) -> tuple[Index, Tally]:
     """The whole checkpoint."""
     index, tally, folder = Index(), Tally(), step.checkpoint_dir
     assert folder
@@ -218,7 +188,7 @@ def index_saved(step: "Step", task: Task) -> tuple[Index, Tally]:
     return index, tally
 
 
-def attach_saved(index: Index, step: "Step", task: Task, item: "WorkItem") -> None:
+def attach_saved(index: Index, step: Step, task: Task, item: WorkItem) -> None:
     if isinstance(item.request, RowFault):
         return
     stamp = stamp_of(step.model, item.request, step.id) if item.request else ""

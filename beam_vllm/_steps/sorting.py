@@ -12,7 +12,8 @@ from typing import Any
 
 from beam_vllm._core import pickling
 from beam_vllm._steps.saved import temporary_file_errors
-from beam_vllm._steps.step import Step, WorkItem
+from beam_vllm._steps.step import Step
+from beam_vllm._steps.work_item import WorkItem
 from beam_vllm._tasks import PreparedRequest, encode
 
 _FIRST_BLOCK_BYTES = 64

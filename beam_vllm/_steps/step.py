@@ -1,4 +1,4 @@
-"""`Step` holds the settings of one model's pass over rows. `WorkItem` is one of those rows."""
+"""The settings of one model's pass over rows, and how they make a row's request and key."""
 
 import inspect
 import os
@@ -21,38 +21,16 @@ from beam_vllm._core import (
     errors_spelled,
     is_local,
     must_be,
-    pickling,
     set_to,
     setting,
 )
 from beam_vllm._steps.checkpoint import element_key, identity_of, owner_of
-from beam_vllm._steps.first_paths import FirstPaths, Respelling
+from beam_vllm._steps.digests import URL_SETTING, WEIGHTS_SETTING
+from beam_vllm._steps.first_paths import FirstPaths
 from beam_vllm._steps.programs import Program
-from beam_vllm._steps.saved import URL_SETTING, WEIGHTS_SETTING, Saved
-from beam_vllm._tasks import LoadedModel, ModelSpec, PreparedRequest, Task, digest, seconds
+from beam_vllm._steps.work_item import WorkItem
+from beam_vllm._tasks import LoadedModel, ModelSpec, Task, digest, seconds
 from beam_vllm.engines import Endpoint
-
-
-@dataclass(slots=True)
-class WorkItem:
-    element: Any
-    request: PreparedRequest | RowFault | None  # None for a program with no `request_fn`.
-    key: str = ""  # What a checkpoint knows the row by.
-    owner: str = ""  # What tells it from other rows with that key, if its answer is sampled.
-    saved: Saved = field(default=Saved())
-    is_repeat: bool = False  # An equal row goes just before it.
-    origin: Any = None  # Where a pipeline puts it back, after a sort or a shuffle.
-    sort_key: bytes = b""
-    respelling: Respelling | None = None  # For the keys of a program's calls.
-
-    def __getstate__(self) -> bytes:
-        # Beam pickles some elements to measure them, and its pickler fails on a schema's class
-        # that the worker cannot import.
-        return pickling.dumps([getattr(self, name) for name in self.__slots__])
-
-    def __setstate__(self, state: bytes) -> None:
-        for name, value in zip(self.__slots__, pickling.loads(state), strict=True):
-            setattr(self, name, value)
 
 
 class Recorder(Protocol):

@@ -9,23 +9,30 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from beam_vllm import engines
 from beam_vllm._core import ConfigError, describe, did_you_mean, set_to, setting
 from beam_vllm.engines._base import Engine
+from beam_vllm.engines._lightllm import LightLLM
+from beam_vllm.engines._llama_cpp import LlamaCpp
+from beam_vllm.engines._other_servers import Command, Endpoint
+from beam_vllm.engines._sglang import SGLang
+from beam_vllm.engines._spyre import Spyre
+from beam_vllm.engines._vllm import VLLM, Aphrodite
+
+_RECIPES = (VLLM, Aphrodite, Command, Endpoint, LightLLM, LlamaCpp, SGLang, Spyre)
 
 
 def engine_by_name(name: str | None, arguments: Mapping[str, Any]) -> Engine:
     """`name` is a recipe's, a running server's URL, or module:name."""
     name = name or "vllm"
     if "://" in name:
-        return _build(engines.Endpoint, {"base_url": name, **arguments})
+        return _build(Endpoint, {"base_url": name, **arguments})
     if re.fullmatch(r"[\w.]+:[A-Za-z_][\w.]*", name):
         return _import(name, arguments)
     return _build(_recipe(name), arguments)
 
 
 def _recipe(name: str) -> type[Engine]:
-    recipes = {public.lower(): getattr(engines, public) for public in engines.__all__}
+    recipes = {recipe.__name__.lower(): recipe for recipe in _RECIPES}
     plain = re.sub(r"[-_.]", "", name.lower())
     if plain not in recipes:
         raise ConfigError(
