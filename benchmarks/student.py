@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import beam_vllm
-from beam_vllm._tables.student import Census, Question
+from beam_vllm._tables.student import Census, DistinctText
 from beam_vllm._tables.student.sample import key_of
 from beam_vllm._tables.student.training import Goal, Lesson, train
 from beam_vllm.testing import FakeEngine
@@ -102,7 +102,7 @@ def scale(args: argparse.Namespace) -> None:
 
 def _own_speed() -> float:
     rows = texts.events(50_000, random.Random(0))
-    questions = [Question(key_of(row["text"]), 1, row["text"], row) for row in rows]
+    questions = [DistinctText(key_of(row["text"]), 1, row["text"], row) for row in rows]
     checked = train(
         questions[:5000],
         Census(5000, 5000, 300_000),

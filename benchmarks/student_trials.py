@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from beam_vllm._tables.student import Census, Question
+from beam_vllm._tables.student import Census, DistinctText
 from beam_vllm._tables.student.sample import key_of
 from beam_vllm._tables.student.training import Goal, Lesson, NoStudent, train
 
@@ -66,12 +66,12 @@ def trial(name: str, seed: int, size: int = 3000) -> Result:
     texts, labels = table(kind, size, dice)
     rows = np.minimum(dice.zipf(1.8, size), 1000) if kind.has_duplicates else np.ones(size, int)
     questions = [
-        Question(key_of(text), count, text, place)
+        DistinctText(key_of(text), count, text, place)
         for place, (text, count) in enumerate(zip(texts, rows.tolist(), strict=True))
     ]
     is_asked = np.zeros(size, bool)
 
-    def ask(chosen: list[Question]) -> np.ndarray:
+    def ask(chosen: list[DistinctText]) -> np.ndarray:
         is_asked[places := [one.row for one in chosen]] = True
         return labels[places]
 

@@ -213,22 +213,22 @@ def write_files(inputs: Sequence[beam.PCollection], writer: Writer) -> beam.PCol
             "For a stream, use apache_beam.io.fileio.WriteToFiles."
         )
     # Flattening the rows themselves would make a local runner hold them all.
-    runs = [
+    segments = [
         collection
         | f"OneWindow{number}" >> beam.WindowInto(GlobalWindows())
-        | f"WriteRuns{number}" >> beam.ParDo(_SpoolFn(writer)).with_output_types(Any)
+        | f"WriteSegments{number}" >> beam.ParDo(_SpoolFn(writer)).with_output_types(Any)
         for number, collection in enumerate(inputs)
     ]
-    no_runs = beam.Create([([], Stats())]).with_output_types(Any)
+    no_segments = beam.Create([([], Stats())]).with_output_types(Any)
     return (
-        (*runs, inputs[0].pipeline | "EvenIfEmpty" >> no_runs)
-        | "AllRuns" >> beam.Flatten()
-        | "KeyRuns" >> beam.Map(_under_one_key)
-        | "GatherRuns" >> beam.GroupByKey()
-        | "Plan"
-        >> beam.FlatMapTuple(lambda _, flushed: enumerate(writer.plan(flushed))).with_output_types(
-            tuple[int, Any]
-        )
+        (*segments, inputs[0].pipeline | "EvenIfEmpty" >> no_segments)
+        | "AllSegments" >> beam.Flatten()
+        | "KeySegments" >> beam.Map(_under_one_key)
+        | "GatherSegments" >> beam.GroupByKey()
+        | "SortIntoFiles"
+        >> beam.FlatMapTuple(
+            lambda _, flushed: enumerate(writer.files_for(flushed))
+        ).with_output_types(tuple[int, Any])
         | "Spread" >> beam.GroupByKey()
         | "WriteFiles" >> beam.FlatMapTuple(lambda _, files: map(writer.write, files))
         | "KeyFiles" >> beam.Map(_under_one_key)

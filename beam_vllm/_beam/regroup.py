@@ -27,9 +27,9 @@ from beam_vllm._beam.shuffling import (
 from beam_vllm._core import errors_spelled, is_local, pickling
 from beam_vllm._steps import (
     Index,
+    SavedCounts,
     SavedReply,
     Step,
-    Tally,
     WorkItem,
     attach_saved,
     index_saved,
@@ -116,8 +116,8 @@ def _values(group: tuple[bytes, Iterable[bytes]]) -> Iterable[bytes]:
     return group[1]
 
 
-def _count(tally: Tally) -> None:
-    Metrics.counter(NAMESPACE, "saved_answers").inc(tally.total())
+def _count(counts: SavedCounts) -> None:
+    Metrics.counter(NAMESPACE, "saved_answers").inc(counts.total())
 
 
 class _LookUp(_StepFn):
@@ -134,8 +134,8 @@ class _LookUp(_StepFn):
         yield item
 
     def _build_index(self) -> Index:
-        index, tally = index_saved(self._step, self._task)
-        _count(tally)
+        index, counts = index_saved(self._step, self._task)
+        _count(counts)
         return index
 
     def teardown(self) -> None:
@@ -159,8 +159,8 @@ class _AttachSaved(beam.PTransform):
         )
         _ = (
             parts
-            | "Tallies" >> beam.Map(lambda part: part[1])
-            | beam.CombineGlobally(Tally.total_of)
+            | "SavedCounts" >> beam.Map(lambda part: part[1])
+            | beam.CombineGlobally(SavedCounts.total_of)
             | "Report" >> beam.Map(report_saved, folder)
         )
         records = parts | "GroupRecords" >> beam.FlatMap(_records_in_groups)
@@ -174,9 +174,9 @@ class _AttachSaved(beam.PTransform):
 
 class _ReadPart(_StepFn):
     def process(self, path: str) -> Iterable[Any]:
-        records, tally = read_saved(self._step, self._task, path)
-        _count(tally)
-        yield records, tally
+        records, counts = read_saved(self._step, self._task, path)
+        _count(counts)
+        yield records, counts
 
 
 # A value's first byte says which of the two it is.
@@ -189,7 +189,7 @@ def _item_in_group(keyed: tuple[str, bytes, bytes]) -> tuple[str, bytes]:
     return group, _ITEM + pickling.dumps((sort_key, encoded))
 
 
-def _records_in_groups(part: tuple[list[SavedReply], Tally]) -> Iterator[tuple[str, bytes]]:
+def _records_in_groups(part: tuple[list[SavedReply], SavedCounts]) -> Iterator[tuple[str, bytes]]:
     for record in part[0]:
         yield record.row[:_KEY_DIGITS_OF_A_GROUP], _RECORD + pickling.dumps(tuple(record))
 

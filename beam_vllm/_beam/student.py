@@ -28,7 +28,7 @@ from beam_vllm._tables.student import (
     train_on,
 )
 
-# A text's key, with its number of rows, its length, and its pickled `Question`.
+# A text's key, with its number of rows, its length, and its pickled `DistinctText`.
 _Counted = tuple[bytes, tuple[int, int, bytes]]
 
 

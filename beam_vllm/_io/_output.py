@@ -35,11 +35,11 @@ from beam_vllm._io._parquet import write_parquet
 from beam_vllm._io._spool import (
     FAILED,
     STORED,
-    Run,
+    Segment,
     Spool,
-    chain_runs,
+    chain_segments,
     copy_stored,
-    merge_runs,
+    merge_segments,
     new_path,
     writing,
 )
@@ -145,7 +145,7 @@ class Destination:
 
 class OutputFile(NamedTuple):
     path: str
-    runs: list[Run]
+    segments: list[Segment]
     stats: Stats
     checksum: str = ""  # Known once its draft is written.
 
@@ -169,7 +169,10 @@ class RecordsFile(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Writer:
-    """Spool, plan, write and commit. A runner may repeat any of these steps."""
+    """Spools records, sorts them into files, writes those and commits them.
+
+    A runner may repeat any of these steps.
+    """
 
     destination: Destination
     column_types: Mapping[str, Any] | None = None
@@ -192,17 +195,17 @@ class Writer:
     def finish(self, spool: Spool) -> Stats:
         """All the other steps, for rows that one spool has taken."""
         spool.flush()
-        return self.commit([self.write(file) for file in self.plan(spool.flushed)])
+        return self.commit([self.write(file) for file in self.files_for(spool.flushed)])
 
-    def plan(self, flushed: Iterable[tuple[list[Run], Stats]]) -> Iterator[OutputFile]:
+    def files_for(self, flushed: Iterable[tuple[list[Segment], Stats]]) -> Iterator[OutputFile]:
         destination = self.destination
         has_marks = self.all_rows and destination.format in ("xlsx", "csv", "tsv")
         stats = Stats(all_rows=self.all_rows, has_marks=has_marks)
-        runs: dict[int, list[Run]] = collections.defaultdict(list)
-        for some_runs, some_stats in flushed:
+        segments: dict[int, list[Segment]] = collections.defaultdict(list)
+        for some_segments, some_stats in flushed:
             stats.merge(some_stats)
-            for run in some_runs:
-                runs[run.target].append(run)
+            for segment in some_segments:
+                segments[segment.target].append(segment)
         if self.expected_rows not in (None, stats.rows):
             raise ConfigError(
                 f"The input had {self.expected_rows:,} rows when it was checked, but "
@@ -210,11 +213,11 @@ class Writer:
                 "left as it was."
             )
         for shard, path in enumerate(destination.shard_paths):
-            yield OutputFile(path, runs[shard], stats)
-        if runs[FAILED]:
-            yield OutputFile(destination.failed_path, runs[FAILED], stats)
+            yield OutputFile(path, segments[shard], stats)
+        if segments[FAILED]:
+            yield OutputFile(destination.failed_path, segments[FAILED], stats)
         if self.records_file:
-            yield OutputFile(self.records_file.path, runs[STORED], stats)
+            yield OutputFile(self.records_file.path, segments[STORED], stats)
 
     def write(self, output: OutputFile) -> tuple[str, OutputFile]:
         """Gives the draft's path."""
@@ -227,7 +230,7 @@ class Writer:
             if self.records_file and output.path == self.records_file.path:
                 with zstd.open(file, "wb", level=1) as start:
                     start.writelines(self.records_file.first_lines())
-                copy_stored(output.runs, file)
+                copy_stored(output.segments, file)
             else:
                 self._write_rows(file, output)
         return draft, output._replace(checksum=summed.checksum)
@@ -236,9 +239,9 @@ class Writer:
         destination = self.destination
         is_failed_file = output.path == destination.failed_path
         if is_failed_file or destination.num_shards == 1:
-            records = merge_runs(output.runs, destination.parts_folder)
+            records = merge_segments(output.segments, destination.parts_folder)
         else:
-            records = chain_runs(output.runs)
+            records = chain_segments(output.segments)
         if is_failed_file:
             return _formats.write_failures(file, records, output.stats)
         with gzip.GzipFile("", "wb", 6, file) if destination.gzipped else nullcontext(file) as file:

@@ -1,6 +1,6 @@
 """Sorts rows through files, so that memory stays level, with or without a pipeline.
 
-Rows are written as sorted runs, and only the runs' names go through Beam. A bundle that is retried
+Rows are written as sorted segments, and only the segments' names go through Beam. A bundle that is retried
 leaves a file behind whose name never arrives, so no row is written twice.
 """
 
@@ -22,11 +22,11 @@ FAILED, STORED = -1, -2
 _WRITTEN_FIELDS = Record._fields.index("answered_by")
 _BUFFER_BYTES = 16 << 20
 _BYTES_OF_BOOKKEEPING = 200
-_MAX_OPEN_RUNS = 32
+_MAX_OPEN_SEGMENTS = 32
 _MAX_SHARDS_PER_FILE = 8
 
 
-class Run(NamedTuple):
+class Segment(NamedTuple):
     """A sorted stretch of a file. `target` is a shard's number, FAILED or STORED."""
 
     path: str
@@ -39,7 +39,7 @@ _Pickled = tuple[tuple[int, int], bytes]  # A record, after its position.
 
 
 class Spool:
-    """Takes records in any order. Each file that it fills adds its runs and stats to `flushed`.
+    """Takes records in any order. Each file that it fills adds its segments and stats to `flushed`.
 
     With `all_rows`, failed and unsure rows go to the shards as well as to the failed file. `store`
     gives a record's line in the job's own file of records, or nothing.
@@ -51,7 +51,7 @@ class Spool:
         self._folder, self._num_shards = folder, num_shards
         self._all_rows, self._store = all_rows, store
         self._next_shard = random.randrange(num_shards)
-        self.flushed: list[tuple[list[Run], Stats]] = []
+        self.flushed: list[tuple[list[Segment], Stats]] = []
         self._clear()
 
     def _clear(self) -> None:
@@ -76,20 +76,20 @@ class Spool:
     def flush(self) -> None:
         if not self._size:
             return
-        path, runs, offset = new_path(self._folder), [], 0
+        path, segments, offset = new_path(self._folder), [], 0
         with writing(path), create_plain(path) as file:
-            for target, rows in self._stretches():
-                runs.append(Run(path, offset, len(rows), target))
+            for target, rows in self._rows_by_target():
+                segments.append(Segment(path, offset, len(rows), target))
                 for _, data in rows:
                     file.write(data)
                     offset += len(data)
-            if self._stored:  # It runs to the file's end.
-                runs.append(Run(path, offset, 0, STORED))
+            if self._stored:  # It reaches the file's end.
+                segments.append(Segment(path, offset, 0, STORED))
                 file.write(zstd.compress(self._stored, 1))
-        self.flushed.append((runs, self._stats))
+        self.flushed.append((segments, self._stats))
         self._clear()
 
-    def _stretches(self) -> Iterator[tuple[int, list[_Pickled]]]:
+    def _rows_by_target(self) -> Iterator[tuple[int, list[_Pickled]]]:
         rows = sorted(self._for_shards, key=operator.itemgetter(0))
         count = min(self._num_shards, _MAX_SHARDS_PER_FILE, len(rows))
         for number in range(count):
@@ -105,43 +105,45 @@ def _pickled(record: Record) -> bytes:
     return pickling.dumps(record[:_WRITTEN_FIELDS])
 
 
-def copy_stored(runs: Iterable[Run], file: IO[bytes]) -> None:
+def copy_stored(segments: Iterable[Segment], file: IO[bytes]) -> None:
     """Compressed pieces can simply follow one another."""
-    for run in runs:
-        with open_plain(run.path) as source:
-            source.seek(run.offset)
+    for segment in segments:
+        with open_plain(segment.path) as source:
+            source.seek(segment.offset)
             shutil.copyfileobj(source, file, 1 << 20)
 
 
-def merge_runs(runs: list[Run], folder: str) -> Iterator[Record]:
-    """Yields the runs' records in input order, with few files open at a time."""
-    while len(runs) > _MAX_OPEN_RUNS:
-        runs = [
-            _write_run(_merge(runs[start : start + _MAX_OPEN_RUNS]), folder)
-            for start in range(0, len(runs), _MAX_OPEN_RUNS)
+def merge_segments(segments: list[Segment], folder: str) -> Iterator[Record]:
+    """Yields the segments' records in input order, with few files open at a time."""
+    while len(segments) > _MAX_OPEN_SEGMENTS:
+        segments = [
+            _write_segment(_merge(segments[start : start + _MAX_OPEN_SEGMENTS]), folder)
+            for start in range(0, len(segments), _MAX_OPEN_SEGMENTS)
         ]
-    return _merge(runs)
+    return _merge(segments)
 
 
-def chain_runs(runs: Iterable[Run]) -> Iterator[Record]:
-    for run in runs:
-        with open_plain(run.path) as file:
-            file.seek(run.offset)
-            for _ in range(run.rows):
+def chain_segments(segments: Iterable[Segment]) -> Iterator[Record]:
+    for segment in segments:
+        with open_plain(segment.path) as file:
+            file.seek(segment.offset)
+            for _ in range(segment.rows):
                 yield Record(*pickle.load(file))
 
 
-def _merge(runs: list[Run]) -> Iterator[Record]:
-    yield from heapq.merge(*(chain_runs([run]) for run in runs), key=operator.itemgetter(0))
+def _merge(segments: list[Segment]) -> Iterator[Record]:
+    yield from heapq.merge(
+        *(chain_segments([segment]) for segment in segments), key=operator.itemgetter(0)
+    )
 
 
-def _write_run(records: Iterator[Record], folder: str) -> Run:
+def _write_segment(records: Iterator[Record], folder: str) -> Segment:
     path, rows = new_path(folder), 0
     with writing(path), create_plain(path) as file:
         for record in records:
             file.write(_pickled(record))
             rows += 1
-    return Run(path, 0, rows, 0)
+    return Segment(path, 0, rows, 0)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from beam_vllm._steps.first_paths import FirstPaths
 from beam_vllm._steps.programs import MOST_CALLS, SAMPLE, Ask, CallError, Program
 from beam_vllm._steps.saved import (
     Index,
-    Tally,
+    SavedCounts,
     attach_saved,
     index_saved,
     read_saved,

@@ -201,8 +201,8 @@ class LocalPass:
         self._counts, self._asker = counts, Asker(step)
         self._index: Index | None = None
         if step.checkpoint_dir and list_parts(step.checkpoint_dir):
-            self._index, tally = index_saved(step, self._asker.task)
-            counts["saved_answers"] += tally.total()
+            self._index, saved = index_saved(step, self._asker.task)
+            counts["saved_answers"] += saved.total()
 
     def answer(self, rows: Iterable[Any], deliver: Callable[[Outcome], None]) -> None:
         def count(outcome: Outcome) -> None:

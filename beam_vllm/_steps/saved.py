@@ -143,19 +143,19 @@ class Index:
         return valid, invalid, used
 
 
-class Tally(collections.Counter[tuple[str, ...]]):
+class SavedCounts(collections.Counter[tuple[str, ...]]):
     """Counts answers by the names of the settings in which they differ from this run."""
 
     @classmethod
-    def of(cls, part: Part, settings: Mapping[str, str]) -> "Tally":
+    def of(cls, part: Part, settings: Mapping[str, str]) -> "SavedCounts":
         theirs = settings if part.settings is None else part.settings
         return cls({differing(theirs, settings): len(part.records)})
 
     @classmethod
-    def total_of(cls, tallies: Iterable["Tally"]) -> "Tally":
+    def total_of(cls, parts: Iterable["SavedCounts"]) -> "SavedCounts":
         total = cls()
-        for tally in tallies:
-            total.update(tally)
+        for counts in parts:
+            total.update(counts)
         return total
 
     def describe(self, folder: str) -> str:
@@ -169,23 +169,23 @@ class Tally(collections.Counter[tuple[str, ...]]):
         return message
 
 
-def read_saved(step: Step, task: Task, path: str) -> tuple[list[SavedReply], Tally]:
+def read_saved(step: Step, task: Task, path: str) -> tuple[list[SavedReply], SavedCounts]:
     part = read_part(path, task.key_suffix)
     if part.saved_at < step.saved_since:
-        return [], Tally()
-    return part.records, Tally.of(part, step.settings(task))
+        return [], SavedCounts()
+    return part.records, SavedCounts.of(part, step.settings(task))
 
 
-def index_saved(step: Step, task: Task) -> tuple[Index, Tally]:
+def index_saved(step: Step, task: Task) -> tuple[Index, SavedCounts]:
     """The whole checkpoint."""
-    index, tally, folder = Index(), Tally(), step.checkpoint_dir
+    index, counts, folder = Index(), SavedCounts(), step.checkpoint_dir
     assert folder
     for path in list_parts(folder):
-        records, counts = read_saved(step, task, path)
+        records, of_part = read_saved(step, task, path)
         index.add(records)
-        tally.update(counts)
-    report_saved(tally, folder)
-    return index, tally
+        counts.update(of_part)
+    report_saved(counts, folder)
+    return index, counts
 
 
 def attach_saved(index: Index, step: Step, task: Task, item: WorkItem) -> None:
@@ -198,8 +198,9 @@ def attach_saved(index: Index, step: Step, task: Task, item: WorkItem) -> None:
         item.saved = index.take_answer(item.owner, task, item.request, stamp)
 
 
-def report_saved(tally: Tally, folder: str) -> None:
-    if tally.total():
+def report_saved(counts: SavedCounts, folder: str) -> None:
+    if counts.total():
         LOG.log(
-            logging.INFO if tally[()] == tally.total() else logging.WARNING, tally.describe(folder)
+            logging.INFO if counts[()] == counts.total() else logging.WARNING,
+            counts.describe(folder),
         )

@@ -15,7 +15,7 @@ from beam_vllm._tasks.chat_setup import TEMPLATE_FIELDS, ChatSetup, find_setup, 
 from beam_vllm._tasks.chat_template import opened_by
 from beam_vllm._tasks.params import Params
 from beam_vllm._tasks.task import PreparedRequest, Task, encode
-from beam_vllm._tasks.text import CUT_OFF, Plan, Reading, TextTask, cut_off, validated
+from beam_vllm._tasks.text import CUT_OFF, Reading, SharedParts, TextTask, cut_off, validated
 from beam_vllm._tasks.tokens import Post, tokenize
 from beam_vllm.engines import VLLM, Command, Endpoint, Engine, Settings
 
@@ -117,16 +117,16 @@ class ChatTask(ConversationTask, TextTask):
         wanted = thinking.is_wanted(given, self._flags)
         return self._has_parser if wanted is None else wanted
 
-    def _plan(self, params: Params) -> Plan:
-        plan = super()._plan(params)
-        fields, given = plan.fields, plan.fields | params.extra_body
+    def _shared_parts(self, params: Params) -> SharedParts:
+        shared = super()._shared_parts(params)
+        fields, given = shared.fields, shared.fields | params.extra_body
         wanted = thinking.is_wanted(given, self._flags)
         # Some models that think on request mark it with special tokens, which vLLM would drop.
         if wanted and self._engine.takes(self.route, "skip_special_tokens"):
             fields.setdefault("skip_special_tokens", False)
-        constraint = plan.reading and plan.reading.constraint
+        constraint = shared.reading and shared.reading.constraint
         if _is_continued(given) or (constraint and _describes_thinking(constraint)):
-            return plan
+            return shared
         # A constraint applies from the first token, which a thinking model does not mean as its
         # answer. A reasoning parser holds it back until the thinking is over.
         if wanted is None and constraint and not self._has_parser:
@@ -135,8 +135,8 @@ class ChatTask(ConversationTask, TextTask):
                 own = given.get("chat_template_kwargs") or {}
                 fields["chat_template_kwargs"] = NO_THINKING | own
         if wanted is None:
-            return plan
-        return plan._replace(reading=(plan.reading or _FREE_TEXT)._replace(thinks=wanted))
+            return shared
+        return shared._replace(reading=(shared.reading or _FREE_TEXT)._replace(thinks=wanted))
 
     def _body(self, prompt: Any, fields: Json, params: Params) -> Json:
         body = super()._body(prompt, fields, params)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from beam_vllm._core import NO_THINKING, Json, RowFault
 from beam_vllm._tasks import thinking
-from beam_vllm._tasks.chat_template import QUESTION, find_frame
+from beam_vllm._tasks.chat_template import SHORT_CHAT, find_frame
 from beam_vllm._tasks.control_tokens import tags_in
 from beam_vllm._tasks.tokens import Post, single_tokens, tokenize, tokenizer_body
 
@@ -50,7 +50,7 @@ async def find_setup(post: Post, sent: Json, thinks: bool | None) -> ChatSetup:
     )
     if thinks is None:
         return setup
-    question = _asking(QUESTION, sent)
+    question = _asking(SHORT_CHAT, sent)
     try:
         setup = setup._replace(fields=setup.fields | await _fields_for(post, question, thinks))
     except RowFault as fault:

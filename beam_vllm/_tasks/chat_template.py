@@ -7,11 +7,11 @@ from beam_vllm._core import Json, RowFault
 from beam_vllm._tasks import thinking
 from beam_vllm._tasks.tokens import Post, shared_length, tokenize
 
-QUESTION = [{"role": "user", "content": "Which?"}]
+SHORT_CHAT = [{"role": "user", "content": "Which?"}]
 
 
 class Frame(NamedTuple):
-    """The tokens around an answer, in a chat that asks `QUESTION`."""
+    """The tokens around an answer, in `SHORT_CHAT`."""
 
     head: list[int]  # All that comes before the answer in `with_answer`.
     tail: list[int]  # All that comes after it.
@@ -21,7 +21,7 @@ class Frame(NamedTuple):
 
 
 async def find_frame(post: Post, setup: Json) -> Frame:
-    """`setup` is a body for /tokenize that asks `QUESTION`.
+    """`setup` is a body for /tokenize with the messages of `SHORT_CHAT`.
 
     Templates write a past answer and the last one differently, so both are looked at. GLM ends an
     answer only by starting the next turn, and Mistral's tokenizer refuses a chat that ends with an
@@ -54,10 +54,10 @@ async def plain_tokens(post: Post, model: str, text: str) -> list[int]:
 
 
 async def with_answer(post: Post, setup: Json, answer: str, *, is_last: bool = False) -> list[int]:
-    messages = [*QUESTION, {"role": "assistant", "content": answer}]
+    messages = [*SHORT_CHAT, {"role": "assistant", "content": answer}]
     if is_last:
         return await tokenize(post, setup | {"messages": messages, "add_generation_prompt": False})
-    return await tokenize(post, setup | {"messages": messages + QUESTION})
+    return await tokenize(post, setup | {"messages": messages + SHORT_CHAT})
 
 
 async def _around_answer(post: Post, setup: Json, *, is_last: bool) -> tuple[list[int], list[int]]:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from beam_vllm._core import LOG, NO_THINKING, ConfigError, EngineError, Json, RowFault, setting
 from beam_vllm._tasks.chat import ConversationTask
-from beam_vllm._tasks.chat_template import QUESTION, Frame, find_frame, with_answer
+from beam_vllm._tasks.chat_template import SHORT_CHAT, Frame, find_frame, with_answer
 from beam_vllm._tasks.constraints import Constraint, read_choices
 from beam_vllm._tasks.params import Params
 from beam_vllm._tasks.results import Classification
@@ -205,7 +205,7 @@ class ClassifyTask(ConversationTask):
         self, post: Post, chat: Json, texts: Sequence[str]
     ) -> tuple[Frame, list[list[int]]]:
         """A label is tokenized in its place in the template, which can change its first token."""
-        setup = {**chat, "messages": QUESTION}
+        setup = {**chat, "messages": SHORT_CHAT}
         key = encode(setup)
 
         async def tokens_of(text: str) -> list[int]:

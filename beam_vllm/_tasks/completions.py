@@ -10,7 +10,7 @@ from beam_vllm._core import Json, pickling
 from beam_vllm._tasks.thinking import split_reasoning
 
 
-class _Answer(openai.BaseModel):
+class _WithParsed(openai.BaseModel):
     parsed: Any = pydantic.Field(default=None, exclude=True, repr=False)
     """The first choice's validated value, if the request had a constraint."""
 
@@ -38,7 +38,7 @@ class _Answer(openai.BaseModel):
         super().__setstate__(state)
 
 
-class Completion(openai.types.Completion, _Answer):
+class Completion(openai.types.Completion, _WithParsed):
     """openai's Completion, with `text` and `parsed`."""
 
     @property
@@ -50,7 +50,7 @@ class Completion(openai.types.Completion, _Answer):
         return None
 
 
-class ChatCompletion(openai.types.chat.ChatCompletion, _Answer):
+class ChatCompletion(openai.types.chat.ChatCompletion, _WithParsed):
     """openai's ChatCompletion, with `text`, `parsed` and `reasoning`."""
 
     @property

@@ -53,7 +53,7 @@ class Reading(NamedTuple):
     thinks: bool | None = None
 
 
-class Plan(NamedTuple):
+class SharedParts(NamedTuple):
     """The parts of a prepared request that its prompt has no bearing on."""
 
     fields: Json
@@ -72,8 +72,8 @@ class TextTask(Task):
             _result_type(self._result_name)
 
     def _prepare(self, prompt: Any, params: Params) -> PreparedRequest:
-        plan = self._default_plan if params is self._defaults else self._plan(params)
-        fields, reading, in_steps, variant = plan
+        shared = self._default_parts if params is self._defaults else self._shared_parts(params)
+        fields, reading, in_steps, variant = shared
         body = self._body(prompt, fields, params)
         deterministic = body.get("temperature") == 0
         request = PreparedRequest(
@@ -84,8 +84,8 @@ class TextTask(Task):
         return request
 
     @functools.cached_property
-    def _default_plan(self) -> Plan:
-        return self._plan(self._defaults)
+    def _default_parts(self) -> SharedParts:
+        return self._shared_parts(self._defaults)
 
     def needs_trial(self, request: PreparedRequest) -> bool:
         # The engines that we know by name all give logprobs, or refuse to be asked for them.
@@ -105,7 +105,7 @@ class TextTask(Task):
             )
         return True
 
-    def _plan(self, params: Params) -> Plan:
+    def _shared_parts(self, params: Params) -> SharedParts:
         fields = dict(params.values)
         if params.constraint:
             fields["structured_outputs"] = params.constraint.structured_outputs()
@@ -125,7 +125,7 @@ class TextTask(Task):
         reading = None
         if params.constraint or keep:
             reading = Reading(params.constraint, keep, keep_logprobs)
-        return Plan(fields, reading, bool(_ignored_options(fields)), ",".join(changes))
+        return SharedParts(fields, reading, bool(_ignored_options(fields)), ",".join(changes))
 
     async def fetch(self, request: PreparedRequest, post: Post) -> bytes:
         # Refused only now, so that an answer that an earlier release saved still resumes.

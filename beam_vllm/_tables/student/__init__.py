@@ -7,7 +7,7 @@ docs/student.md describes the method.
 """
 
 from beam_vllm._tables.student.local import answer_with_student, train_on
-from beam_vllm._tables.student.sample import Census, Question
+from beam_vllm._tables.student.sample import Census, DistinctText
 from beam_vllm._tables.student.student import (
     BATCH_ROWS,
     Correction,

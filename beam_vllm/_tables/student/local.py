@@ -10,7 +10,7 @@ import numpy as np
 from beam_vllm._core import Record, Row
 from beam_vllm._steps import LocalPass, Sorter, WorkItem
 from beam_vllm._tables.question.columns import STUDENT
-from beam_vllm._tables.student.sample import Census, Question
+from beam_vllm._tables.student.sample import Census, DistinctText
 from beam_vllm._tables.student.student import (
     BATCH_ROWS,
     Correction,
@@ -52,7 +52,7 @@ def answer_with_student(
 
 
 def train_on(
-    drawn: Sequence[Question],
+    drawn: Sequence[DistinctText],
     census: Census,
     student: Student,
     corrections: Sequence[Correction],
@@ -86,14 +86,14 @@ class _Table:
         self._places = np.asarray(places)[first]
         self.census = Census(len(keys), len(self._keys), characters)
 
-    def drawn(self) -> list[Question]:
+    def drawn(self) -> list[DistinctText]:
         if not self.census.rows:
             return []
         is_drawn = self.census.is_drawn(self._keys, self._rows, self._share)
         pairs = zip(self._places[is_drawn].tolist(), self._rows[is_drawn].tolist(), strict=True)
         return [self._file[place].element[1]._replace(rows=rows) for place, rows in pairs]
 
-    def batches(self) -> Iterator[tuple[Sequence[Row], Sequence[Question | None]]]:
+    def batches(self) -> Iterator[tuple[Sequence[Row], Sequence[DistinctText | None]]]:
         """The rows, and their questions."""
         items = self._file.in_order()
         while batch := [item.element for item in itertools.islice(items, BATCH_ROWS)]:

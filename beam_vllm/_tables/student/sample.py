@@ -1,6 +1,6 @@
 """Which of a table's texts the student learns from, and which may be used to check it.
 
-Equal rows make one question. A hash of its text decides whether it is drawn, so every run and every
+Equal rows make one text. A hash of it decides whether it is drawn, so every run and every
 runner draws the same ones, in whatever order the rows come.
 """
 
@@ -17,13 +17,13 @@ _SMALLEST_POOL, _LARGEST_POOL = 4_000, 40_000
 _LARGEST_CHECK = 20_000
 
 
-class Question(NamedTuple):
+class DistinctText(NamedTuple):
     """One distinct text of the table."""
 
     key: int
     rows: int  # How many rows have it.
     text: str
-    row: Any  # One of those rows.
+    row: Any  # One of those rows, for the model to be asked about.
     vector: Any = None
 
 
@@ -59,7 +59,7 @@ class Census(NamedTuple):
     """The size of the table, without the rows that only the model can answer."""
 
     rows: int = 0
-    questions: int = 0
+    texts: int = 0
     characters: int = 0  # Of all the rows, as far as the student reads them.
 
     @classmethod
@@ -74,7 +74,7 @@ class Census(NamedTuple):
     @property
     def rank_limit(self) -> float:
         """The texts of a lower rank are the pool, from which the student learns."""
-        return np.inf if self.questions <= self._pool_size else self._pool_size / self.rows
+        return np.inf if self.texts <= self._pool_size else self._pool_size / self.rows
 
     def check_rates(self, share: float, rarest_label: float = 0) -> list[float]:
         """As `promise.check_rates`, within what memory allows. By default, the highest ones."""

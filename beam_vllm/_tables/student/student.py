@@ -14,7 +14,7 @@ from beam_vllm._tables.question.requests import RequestBuilder
 from beam_vllm._tables.question.settings import TableSettings
 from beam_vllm._tables.stages.embedder import Embedder, shortened
 from beam_vllm._tables.student.promise import RECALL, Agreement
-from beam_vllm._tables.student.sample import Census, Question, key_of
+from beam_vllm._tables.student.sample import Census, DistinctText, key_of
 from beam_vllm._tables.student.training import Checked, Goal, Lesson, NoStudent, train
 from beam_vllm._tasks import read_choices
 
@@ -80,7 +80,7 @@ class Student:
         self.share = _DEFAULT_SHARE if settings.student is True else settings.student
         self._goal = Goal(len(self.labels), self.share, settings.min_confidence or 0)
 
-    def question_of(self, element: Any) -> Question | None:
+    def question_of(self, element: Any) -> DistinctText | None:
         """None for a row that only the model can answer, or that it would refuse."""
         row = as_row(element)
         has_own_settings = row.request is not None or row.get("tools") is not None
@@ -94,18 +94,18 @@ class Student:
         # The student learns the examples' answers, and no row may be helped by its own.
         if self._examples and self._examples.has(text):
             return None
-        return Question(key_of(text), 1, _start_of(text), row, row.vector)
+        return DistinctText(key_of(text), 1, _start_of(text), row, row.vector)
 
     def trained(
         self,
-        drawn: Sequence[Question],
+        drawn: Sequence[DistinctText],
         census: Census,
         corrections: Iterable[Correction],
         ask_model: AskModel,
     ) -> "TrainedStudent":
         answers: dict[int, Record] = {}
 
-        def ask(questions: Sequence[Question]) -> list[int]:
+        def ask(questions: Sequence[DistinctText]) -> list[int]:
             records = ask_model([question.row for question in questions])
             for question, record in zip(questions, records, strict=True):
                 answers[question.key] = record._replace(cells={}, element=None)
@@ -166,14 +166,14 @@ class TrainedStudent:
     checked: Checked | None = None
 
     def settle(
-        self, elements: Sequence[Any], questions: Sequence[Question | None]
+        self, elements: Sequence[Any], questions: Sequence[DistinctText | None]
     ) -> list[Record | None]:
         """Each row's record: the model's if it has answered the row's text, or else the student's.
 
         A row that the model must still be asked about has None.
         """
         records: list[Record | None] = [None] * len(elements)
-        new: dict[int, Question] = {}
+        new: dict[int, DistinctText] = {}
         for place, question in enumerate(questions):
             if question and question.key in self.answers:
                 records[place] = record_for(elements[place], self.answers[question.key])

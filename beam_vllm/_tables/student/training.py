@@ -8,12 +8,12 @@ import numpy as np
 
 from beam_vllm._tables.student import promise
 from beam_vllm._tables.student.classifier import Calibration, Classifier, Features
-from beam_vllm._tables.student.sample import Census, Question, ranks, rows_in_check
+from beam_vllm._tables.student.sample import Census, DistinctText, ranks, rows_in_check
 
-# Gives the number of the model's label for each question, or -1 where the model failed.
-Ask = Callable[[Sequence[Question]], Sequence[int]]
+# Gives the number of the model's label for each text, or -1 where the model failed.
+Ask = Callable[[Sequence[DistinctText]], Sequence[int]]
 
-FEWEST_QUESTIONS = 500
+FEWEST_TEXTS = 500
 _FIRST_SAMPLE, _FIRST_FOR_A_LABEL, _LARGEST_FIRST_SAMPLE = 200, 15, 4_000
 _HELD_OUT = 200
 _SMALLEST_ROUND, _GROWTH, _MOST_LEARNED = 100, 0.5, 20_000
@@ -55,18 +55,18 @@ class Checked:
     calibration: Calibration
     limits: np.ndarray
     agreement: promise.Agreement
-    like_taken: list[int]  # The keys of the check's questions that are within the limits.
+    like_taken: list[int]  # The keys of the check's texts that are within the limits.
     unchecked_labels: list[int]  # Too rare for the check to vouch for their recall.
 
-    def labels_for(self, questions: Sequence[Question]) -> list[np.ndarray | None]:
+    def labels_for(self, texts: Sequence[DistinctText]) -> list[np.ndarray | None]:
         """Each text's chance of each label, or None if the student does not take it."""
-        scores = self.classifier.scores(self.features.of(questions))
+        scores = self.classifier.scores(self.features.of(texts))
         chances = self.calibration.probabilities(scores, self.classifier.log_shares)
         is_taken = promise.is_taken(promise.risks_of(chances), self.limits)
         return [own if taken else None for own, taken in zip(chances, is_taken, strict=True)]
 
 
-class _Plan(NamedTuple):
+class _Forecast(NamedTuple):
     """What would come of stopping now, if the student's own probabilities are right."""
 
     requests: float  # For the whole table.
@@ -75,17 +75,16 @@ class _Plan(NamedTuple):
 
 
 def train(
-    drawn: Sequence[Question],
+    drawn: Sequence[DistinctText],
     census: Census,
     lessons: Callable[[], Sequence[Lesson]],
     goal: Goal,
     ask: Ask,
 ) -> Checked:
     """The `lessons` must have every label. Raises NoStudent if one would not pay."""
-    if census.questions < FEWEST_QUESTIONS:
+    if census.texts < FEWEST_TEXTS:
         raise NoStudent(
-            f"there are {census.questions:,} distinct rows to ask about, and it needs "
-            f"{FEWEST_QUESTIONS}"
+            f"there are {census.texts:,} distinct rows to ask about, and it needs {FEWEST_TEXTS}"
         )
     highest_rate = census.check_rates(goal.share)[-1]
     if promise.allowed_errors(census.rows, goal.share, np.zeros(0), highest_rate) < 0:
@@ -99,7 +98,7 @@ class _Training:
 
     def __init__(
         self,
-        drawn: Sequence[Question],
+        drawn: Sequence[DistinctText],
         census: Census,
         lessons: Sequence[Lesson],
         goal: Goal,
@@ -127,7 +126,7 @@ class _Training:
         """Gives the rate for the check. Each round asks about the rows that are least sure."""
         census, goal = self._census, self._goal
         # A large table can afford a sample that finds its rare labels.
-        first = max(_FIRST_SAMPLE, _FIRST_FOR_A_LABEL * goal.label_count, census.questions // 250)
+        first = max(_FIRST_SAMPLE, _FIRST_FOR_A_LABEL * goal.label_count, census.texts // 250)
         first = min(first, _LARGEST_FIRST_SAMPLE, len(self._pool) // 3)
         held_out, learned = np.split(np.arange(_HELD_OUT + first), [_HELD_OUT])
         self._ask_about(self._pool[: _HELD_OUT + first])
@@ -142,24 +141,24 @@ class _Training:
             self._calibration = Calibration.fit(
                 scores[held_out], self._classifier.log_shares, self._labels[self._pool[held_out]]
             )
-            plan = self._plan(scores)
-            is_useful = plan.requests < (1 - _LEAST_SAVING) * census.questions
-            has_gained = plan.requests < (1 - _LEAST_PROGRESS) * least_requests
-            is_early = not is_useful and len(learned) < _TRIED_IN_VAIN * census.questions
+            forecast = self._forecast(scores)
+            is_useful = forecast.requests < (1 - _LEAST_SAVING) * census.texts
+            has_gained = forecast.requests < (1 - _LEAST_PROGRESS) * least_requests
+            is_early = not is_useful and len(learned) < _TRIED_IN_VAIN * census.texts
             idle_rounds = 0 if has_gained or is_early else idle_rounds + 1
-            least_requests = min(least_requests, plan.requests)
+            least_requests = min(least_requests, forecast.requests)
             # Only half of those rows, as what they teach may make the other half needless.
             size = max(_SMALLEST_ROUND, int(_GROWTH * len(learned)))
-            size = min(size, len(plan.left_for_model) // 2, _MOST_LEARNED - len(learned))
+            size = min(size, len(forecast.left_for_model) // 2, _MOST_LEARNED - len(learned))
             if size < _SMALLEST_ROUND / 2 or idle_rounds >= _PATIENCE:
                 break
-            self._ask_about(self._pool[plan.left_for_model[:size]])
-            learned = np.concatenate([learned, plan.left_for_model[:size]])
+            self._ask_about(self._pool[forecast.left_for_model[:size]])
+            learned = np.concatenate([learned, forecast.left_for_model[:size]])
         if not is_useful:
             asked = int(self._is_asked.sum())
             raise NoStudent(f"after {asked:,} of the model's answers it was sure of too few rows")
         self._fit(np.concatenate([learned, held_out]))
-        return plan.check_rate
+        return forecast.check_rate
 
     def _ask_about(self, places: np.ndarray) -> None:
         self._labels[places] = self._ask([self._drawn[place] for place in places])
@@ -180,7 +179,7 @@ class _Training:
         """`rows` has a count for each drawn text. Those with no label yet are left out."""
         return np.bincount(self._labels + 1, rows, self._goal.label_count + 1)[1:]
 
-    def _plan(self, scores: np.ndarray) -> _Plan:
+    def _forecast(self, scores: np.ndarray) -> _Forecast:
         census, goal = self._census, self._goal
         unasked = np.flatnonzero(~self._is_asked[self._pool])
         chances = self._calibration.probabilities(scores[unasked], self._classifier.log_shares)
@@ -190,7 +189,7 @@ class _Training:
         label_rows = known + (texts * own_rows) @ chances
         asked = self._is_asked.sum()
 
-        def at_rate(rate: float) -> _Plan:
+        def at_rate(rate: float) -> _Forecast:
             found = np.round((label_rows - known) * rate)
             least_rows = promise.least_label_rows(known, found, rate)
             allowed = promise.allowed_errors(census.rows, goal.share, least_rows, rate)
@@ -202,10 +201,10 @@ class _Training:
             saved = (texts * (1 - rate) ** own_rows)[is_taken].sum() / texts.sum()
             left = np.flatnonzero(~is_taken)
             left = left[np.argsort(-risks[left, 0], kind="stable")]
-            return _Plan(asked + (census.questions - asked) * (1 - saved), unasked[left], rate)
+            return _Forecast(asked + (census.texts - asked) * (1 - saved), unasked[left], rate)
 
         rates = census.check_rates(goal.share, label_rows[known > 0].min())
-        return min(map(at_rate, rates), key=lambda plan: plan.requests)
+        return min(map(at_rate, rates), key=lambda forecast: forecast.requests)
 
     def check(self, rate: float) -> Checked:
         """Nothing is learned from here on, so the check is the only look that the promise needs."""
