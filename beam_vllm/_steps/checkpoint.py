@@ -35,6 +35,7 @@ from beam_vllm._core import (
     to_json,
     vocabulary_fingerprint,
 )
+from beam_vllm._steps.old_formats import OLD_VERSIONS, is_uncompressed, upgraded
 from beam_vllm._tasks import ModelSpec, PreparedRequest, digest
 from beam_vllm.engines import Endpoint
 
@@ -55,7 +56,7 @@ class SavedReply(NamedTuple):
     copy: str = ""  # Tells equal rows apart.
     repeat: int = 0  # How many equal calls the row had made before.
     retry: int = 0  # How many invalid replies to this very call were saved before.
-    stamp: str = ""  # See `stamp_of`. Version 1 has none.
+    stamp: str = ""  # See `stamp_of`. An empty one fits every model.
     owner: str = ""  # See `owner_of`. Only a sampled reply has one.
     saved_at: float = 0
 
@@ -86,21 +87,21 @@ def _write_part(file: IO[bytes], records: Sequence[SavedReply], about: Json) -> 
 
 
 def read_part(path: str, key_suffix: str) -> Part:
-    """Keys from before there were suffixes are given this run's, so that they still resume."""
+    """Returns a part of any released format. `key_suffix` is that of this run's keys."""
     with open_plain(path) as file:
         data = b"".join(iter(lambda: file.read(8 << 20), b""))
     try:
-        lines = (gzip.decompress(data) if path.endswith(".gz") else data).splitlines()
+        lines = (data if is_uncompressed(path) else gzip.decompress(data)).splitlines()
         header = json.loads(lines[0])
         if header["format"] != _FORMAT:
             raise ValueError("it is of another format")
-        if header["version"] in (1, _VERSION):
+        if header["version"] in (*OLD_VERSIONS, _VERSION):
             if len(lines) - 1 != header["answers"]:
                 raise ValueError("it is not whole")
-            suffix = "" if "settings" in header else key_suffix
-            saved_at = header.get("saved_at", 0)
-            replies = [_record(decode(line), suffix, saved_at) for line in lines[1:]]
-            return Part(replies, header.get("settings"), saved_at, header.get("output", ""))
+            header, replies = upgraded(header, map(decode, lines[1:]), key_suffix)
+            saved_at = header["saved_at"]
+            records = [_record(line, saved_at) for line in replies]
+            return Part(records, header["settings"], saved_at, header.get("output", ""))
     except Exception as error:  # A file can be cut short or damaged anywhere.
         LOG.warning(
             "Skipping the half-written checkpoint part %s (%s). Its rows are asked again.",
@@ -114,8 +115,8 @@ def read_part(path: str, key_suffix: str) -> Part:
     )
 
 
-def _record(line: Json, key_suffix: str, saved_at: float) -> SavedReply:
-    key = line["key"] + key_suffix
+def _record(line: Json, saved_at: float) -> SavedReply:
+    key = line["key"]
     return SavedReply(
         key,
         line["reply"].encode(),
@@ -123,7 +124,7 @@ def _record(line: Json, key_suffix: str, saved_at: float) -> SavedReply:
         line.get("copy", ""),
         line.get("repeat", 0),
         line.get("retry", 0),
-        line.get("stamp", ""),
+        line["stamp"],
         line.get("owner", ""),
         saved_at,
     )

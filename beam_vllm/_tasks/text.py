@@ -128,7 +128,7 @@ class TextTask(Task):
         return SharedParts(fields, reading, bool(_ignored_options(fields)), ",".join(changes))
 
     async def fetch(self, request: PreparedRequest, post: Post) -> bytes:
-        # Refused only now, so that an answer that an earlier release saved still resumes.
+        # This is refused only when it is sent, so that a saved answer to it still resumes.
         raise RowFault(
             "invalid_request",
             f"vLLM ignores {_ignored_options(request.fields or {})} in a request's "
