@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from beam_vllm._core import Failure, InputError, Row, set_to, setting
 from beam_vllm._io._formats import is_guarded, unguarded
-from beam_vllm._io._header import SAMPLE_ROWS, Record, column_names, find_header, unclear_header
+from beam_vllm._io._header import SAMPLE_ROWS, TableLine, column_names, find_header, unclear_header
 from beam_vllm._io._input import (
     MAX_ROW_CHARS,
     ReadSettings,
@@ -30,8 +30,8 @@ class _Layout(NamedTuple):
     """A table's first rows, as one delimiter splits them."""
 
     delimiter: str
-    sample: list[Record]
-    header: Record
+    sample: list[TableLine]
+    header: TableLine
     is_clear: bool
 
     @property
@@ -140,7 +140,9 @@ def _choose(path: str, layouts: list[_Layout], settings: ReadSettings, is_tsv: b
     return best
 
 
-def _settle_quotes(path: str, record: Record, delimiter: str, width: int, padded: bool) -> Record:
+def _settle_quotes(
+    path: str, record: TableLine, delimiter: str, width: int, padded: bool
+) -> TableLine:
     """Many files are written with no quoting, and then a quote is only a character."""
     text = record.raw.rstrip("\n")
     is_quoted = delimiter != "\t" or re.search(r'(^|\t)"[^"\t]*\\"', text)
@@ -161,12 +163,12 @@ def _settle_quotes(path: str, record: Record, delimiter: str, width: int, padded
     elif record.problem and (
         delimiter == "\t" or (delimiter == _NO_DELIMITER and text.count('"') % 2 == 0)
     ):
-        return Record(record.line, text.split(delimiter), record.raw)
+        return TableLine(record.line, text.split(delimiter), record.raw)
     return record
 
 
 def _to_row(
-    path: str, record: Record, names: list[str], widths: set[int], delimiter: str
+    path: str, record: TableLine, names: list[str], widths: set[int], delimiter: str
 ) -> Row | Failure:
     problem, count = length_problem(record.raw) or record.problem, len(record.cells)
     if (
@@ -185,7 +187,7 @@ def _to_row(
 
 def read_records(
     path: str, lines: Iterator[str], delimiter: str, quoting: str | None, *, padded: bool
-) -> Iterator[Record]:
+) -> Iterator[TableLine]:
     """Yields the records that are not blank. `padded` drops the spaces after each delimiter."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     dialect = csv.reader(
@@ -216,7 +218,7 @@ def read_records(
                 f"{path} leaves so many quotes open that its rows cannot be told apart. Export it "
                 f"again, or set {set_to('quoting', 'none')} if its quotes are plain text."
             )
-        record = Record(number, cells, "".join(itertools.islice(lines, count)), problem)
+        record = TableLine(number, cells, "".join(itertools.islice(lines, count)), problem)
         if not record.is_blank:
             yield record
         number += count

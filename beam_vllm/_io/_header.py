@@ -20,7 +20,7 @@ _MAX_TITLE_ROWS = 30
 _NUMBER = re.compile(r"[\s.,:+-]*\d[\d\s.,:/-]*")
 
 
-class Record(NamedTuple):
+class TableLine(NamedTuple):
     line: int
     cells: list[str]
     raw: str
@@ -48,14 +48,16 @@ class Record(NamedTuple):
         )
 
 
-def find_header(records: list[Record], settings: ReadSettings) -> tuple[Record, bool]:
+def find_header(records: list[TableLine], settings: ReadSettings) -> tuple[TableLine, bool]:
     """Returns the likeliest header, and whether it is beyond doubt. No record may be blank.
 
     The header is the first row. Only titles, which have one cell, are ever skipped, and only above
     a wider row that has the columns that were asked for.
     """
     if settings.header_line == 0:
-        return Record(0, [f"column_{n + 1}" for n in range(len(records[0].cells) or 1)], ""), True
+        return TableLine(
+            0, [f"column_{n + 1}" for n in range(len(records[0].cells) or 1)], ""
+        ), True
     if settings.header_line:
         header = next((r for r in records if r.line == settings.header_line), records[0])
         return header, header.line == settings.header_line
@@ -77,7 +79,7 @@ def find_header(records: list[Record], settings: ReadSettings) -> tuple[Record, 
     return first, first.is_names or heads_numbers
 
 
-def unclear_header(path: str, record: Record, settings: ReadSettings) -> InputError:
+def unclear_header(path: str, record: TableLine, settings: ReadSettings) -> InputError:
     missing = [name for name in settings.columns if not columns_like(name, record.cells)]
     hint = f" It has no {missing[0]!r}.{did_you_mean(missing[0], record.cells)}" if missing else ""
     return InputError(
@@ -88,7 +90,7 @@ def unclear_header(path: str, record: Record, settings: ReadSettings) -> InputEr
 
 
 def column_names(
-    path: str, header: Record, records: list[Record], settings: ReadSettings
+    path: str, header: TableLine, records: list[TableLine], settings: ReadSettings
 ) -> list[str]:
     if records[0].line < header.line:
         skipped = f"The header of {path} is line {header.line}; what is above it is skipped"

@@ -1,7 +1,7 @@
 """Sorts rows through files, so that memory stays level, with or without a pipeline.
 
-Rows are written as sorted segments, and only the segments' names go through Beam. A bundle that is retried
-leaves a file behind whose name never arrives, so no row is written twice.
+Rows are written as sorted segments, and only the segments' names go through Beam. A bundle that is
+retried leaves a file behind whose name never arrives, so no row is written twice.
 """
 
 import contextlib
@@ -39,7 +39,7 @@ _Pickled = tuple[tuple[int, int], bytes]  # A record, after its position.
 
 
 class Spool:
-    """Takes records in any order. Each file that it fills adds its segments and stats to `flushed`.
+    """Takes records in any order. Each file that it fills has an entry in `flushed`.
 
     With `all_rows`, failed and unsure rows go to the shards as well as to the failed file. `store`
     gives a record's line in the job's own file of records, or nothing.

@@ -15,7 +15,7 @@ from typing import Any
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from beam_vllm._core import Failure, InputError, Row, columns_like, setting, to_text
-from beam_vllm._io._header import SAMPLE_ROWS, Record, column_names, find_header, unclear_header
+from beam_vllm._io._header import SAMPLE_ROWS, TableLine, column_names, find_header, unclear_header
 from beam_vllm._io._input import ReadSettings, open_input
 from beam_vllm._io._xlsx import continued
 
@@ -183,7 +183,7 @@ def _choose_sheet(
             raise _ask_for_sheet(f"{path} has no sheet {settings.sheet!r}.", names)
         return book.get_sheet_by_name(found[0])
 
-    def has_columns(record: Record) -> bool:
+    def has_columns(record: TableLine) -> bool:
         return settings.finds_columns_in(record.cells)
 
     visible = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
@@ -233,12 +233,12 @@ def _plain(cell: Any) -> Any:
     return None if cell == "" else cell
 
 
-def _to_record(number: int, cells: list[Any]) -> Record:
+def _to_record(number: int, cells: list[Any]) -> TableLine:
     texts = ["" if cell is None else str(cell) for cell in cells]
-    return Record(number, texts, ",".join(texts).replace("\n", " ") + "\n")
+    return TableLine(number, texts, ",".join(texts).replace("\n", " ") + "\n")
 
 
-def _sample(sheet: CalamineSheet, survey: _Survey, settings: ReadSettings) -> list[Record]:
+def _sample(sheet: CalamineSheet, survey: _Survey, settings: ReadSettings) -> list[TableLine]:
     rows = itertools.islice(_rows(sheet, survey), (settings.header_line or 0) + SAMPLE_ROWS)
     return [_to_record(number, cells) for number, cells in rows]
 

@@ -116,7 +116,7 @@ def read_part(path: str, key_suffix: str) -> Part:
 
 
 def _record(line: Json, saved_at: float) -> SavedReply:
-    key = line["key"]
+    key: str = line["key"]
     return SavedReply(
         key,
         line["reply"].encode(),
