@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     )
     from beam_vllm._beam.post_processor import PostProcessor
     from beam_vllm._evaluate.evaluate import evaluate
+    from beam_vllm._jobs.run_job import run_job
     from beam_vllm._tables.run import run
 
 __all__ = [
@@ -49,6 +50,7 @@ __all__ = [
     "evaluate",
     "programs",
     "run",
+    "run_job",
 ]
 
 _MODULES = {
@@ -57,6 +59,7 @@ _MODULES = {
     "PostProcessor": "_beam.post_processor",
     "evaluate": "_evaluate.evaluate",
     "run": "_tables.run",
+    "run_job": "_jobs.run_job",
 }
 
 if not TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import apache_beam as beam
 from apache_beam.typehints.row_type import RowTypeConstraint
@@ -13,15 +13,14 @@ from beam_vllm._beam.handlers import handler_for
 from beam_vllm._core import (
     ConfigError,
     Failure,
-    Json,
     Record,
     Setting,
     brief,
     errors_spelled,
     row_error,
 )
-from beam_vllm._tables.job import TableJob
-from beam_vllm._tables.question.settings import TableSettings, takes_table_settings
+from beam_vllm._tables.plan import build_plan
+from beam_vllm._tables.question.settings import TableKeywords, TableSettings, takes_table_settings
 from beam_vllm.engines import engine_by_name
 
 __all__ = ["Generate"]
@@ -44,7 +43,12 @@ def _as_yaml(setting: Setting) -> str:
 
 
 class Generate(beam.PTransform):
-    """Asks a model about each row, and adds the answer to the row's fields."""
+    """Asks a model about each row, and adds the answer to the row's fields.
+
+    Example:
+        - type: Generate
+          config: {model: Qwen/Qwen3-8B, prompt: "Rate this: {review}"}
+    """
 
     @takes_table_settings
     def __init__(
@@ -56,7 +60,7 @@ class Generate(beam.PTransform):
         engine_args: Mapping[str, Any] | None = None,
         handler_args: Mapping[str, Any] | None = None,
         error_handling: Mapping[str, Any] | None = None,
-        **settings: Any,
+        **settings: Unpack[TableKeywords],
     ) -> None:
         """Asks a model about each row, and adds the answer to the row's fields.
 
@@ -82,22 +86,22 @@ class Generate(beam.PTransform):
                 engine=engine_by_name(engine, _mapping("engine_args", engine_args)),
                 **_mapping("handler_args", handler_args),
             )
-            self._job = TableJob(handler.model_spec, table_settings, _as_yaml)
+            self._plan = build_plan(handler.model_spec, table_settings, _as_yaml)
 
     def expand(self, rows: Any) -> Any:
         if (fields := schema_fields(rows)) is None:
             raise ConfigError(
                 "Generate takes one input, of rows with a schema. Put a MapToFields step before it."
             )
-        may_be_unsure = self._job.settings.min_confidence is not None
+        may_be_unsure = self._plan.question.settings.min_confidence is not None
         has_errors = may_be_unsure and self._error_output is None
         with errors_spelled(_as_yaml):
-            view = BeamRows(fields, self._job, has_errors=has_errors)
-            records = records_of(rows, self._job)
+            view = BeamRows(fields, self._plan.question, has_errors=has_errors)
+            records = records_of(rows, self._plan)
         if self._error_output is None:
             return records | beam.Map(_row_or_error, view).with_output_types(view.row_type)
         # An unsure row's answer is for a person to review, so the error's element holds it too.
-        wide = BeamRows(fields, self._job, is_nullable=True) if may_be_unsure else None
+        wide = BeamRows(fields, self._plan.question, is_nullable=True) if may_be_unsure else None
         element_type = wide.row_type if wide else rows.element_type
         error_type = RowTypeConstraint.from_fields(
             [("element", element_type), ("msg", str), ("stack", str)]
@@ -130,7 +134,7 @@ def _row_or_error(record: Record, view: BeamRows) -> Any:
     return output
 
 
-def _check_plain_values(engine: Any, settings: Json) -> None:
+def _check_plain_values(engine: Any, settings: Mapping[str, Any]) -> None:
     if not isinstance(engine, str | None):
         raise ConfigError(
             f"engine must be a name or a URL, not {brief(engine)}. Its arguments go in engine_args."

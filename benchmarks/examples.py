@@ -13,8 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from beam_vllm._core import Row
-from beam_vllm._tables.job import TableJob
+from beam_vllm._core import JobRow
+from beam_vllm._tables.plan import build_plan
 from beam_vllm._tables.question.settings import TableSettings
 from beam_vllm._tasks import make_model
 from beam_vllm.testing import FakeEngine
@@ -51,12 +51,12 @@ def main() -> None:
         rows = list(csv.DictReader(file))
     random.Random(0).shuffle(rows)
     settings = TableSettings(prompt="{text}", examples=rows[:10_000], example_answer=args.column)
-    examples = TableJob(make_model("chat", "unused", None, {}), settings).examples
+    examples = build_plan(make_model("chat", "unused", None, {}), settings).question.examples
     began = time.process_time()
-    examples.chosen(Row({"text": "The first row builds the index."}))
+    examples.chosen(JobRow.of({"text": "The first row builds the index."}))
     indexed, asked = time.process_time(), rows[-2000:]
     for row in asked:
-        examples.chosen(Row(row))
+        examples.chosen(JobRow.of(row))
     each = (time.process_time() - indexed) / len(asked)
     print(
         f"With {len(examples.items):,} examples: {indexed - began:.1f} s for the index, and "

@@ -20,7 +20,7 @@ from apache_beam.utils.windowed_value import PANE_INFO_UNKNOWN
 
 from beam_vllm import Generate
 from beam_vllm._beam.generate import AskFn
-from beam_vllm._steps import Step
+from beam_vllm._steps import FailureLimit, Step
 from benchmarks import command, servers
 from benchmarks.loads import Load, conversation, follow_up
 from benchmarks.meter import METER, count_in, count_out, count_steps_out
@@ -125,7 +125,7 @@ def in_bundles(load: Load, *, threads: int, bundle_rows: int) -> None:
             return list(itertools.islice(prompts, bundle_rows))
 
     def work(_: int) -> None:
-        ask = AskFn(step, prepared=False)
+        ask = AskFn(step, FailureLimit(first_rows=True), prepared=False)
         ask.setup()
         for bundle in iter(take_bundle, []):
             METER.start()

@@ -24,6 +24,7 @@ LAYERS = [
     ["_io", "programs"],
     ["_tables"],
     ["_beam", "_evaluate"],
+    ["_jobs"],
     ["_cli", "io", "yaml", "ml", "examples"],
     ["__init__", "__main__"],
 ]
@@ -110,7 +111,7 @@ print(beam_vllm.run(["Hi"], "m", fallback="large")[0]["answer"], *sys.modules)
             "PostProcessor Request RowError VLLMChatModelHandler VLLMClassifyModelHandler "
             "VLLMCompletionsModelHandler "
             "VLLMEmbeddingsModelHandler VLLMRerankModelHandler VLLMSelectModelHandler "
-            "evaluate programs run",
+            "evaluate programs run run_job",
         ),
         ("beam_vllm.engines", "Aphrodite Command Endpoint LightLLM LlamaCpp SGLang Spyre VLLM"),
         ("beam_vllm.io", "ReadRows Row WriteRows"),

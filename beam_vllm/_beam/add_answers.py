@@ -1,13 +1,15 @@
 """The table job as a transform, and the answer's columns as fields of a Beam schema."""
 
+import collections
 import functools
 import keyword
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Optional
+from typing import Any, NamedTuple, Optional, Unpack
 
 import apache_beam as beam
 import pyarrow as pa
+from apache_beam.metrics import Metrics
 from apache_beam.transforms.window import GlobalWindows
 from apache_beam.typehints import schemas
 from apache_beam.typehints.decorators import IOTypeHints
@@ -15,26 +17,32 @@ from apache_beam.typehints.row_type import RowTypeConstraint
 
 from beam_vllm._beam.generate import if_failure, unless_failure
 from beam_vllm._beam.handlers import Handler
-from beam_vllm._beam.table_steps import answer_rows
-from beam_vllm._beam.upstream import is_bounded
+from beam_vllm._beam.metrics import NAMESPACE
+from beam_vllm._beam.plan import apply_plan, label_of
+from beam_vllm._beam.upstream import CheckFailureRatio, is_bounded
 from beam_vllm._core import (
+    LOG,
     ConfigError,
     Failure,
+    JobRow,
     Record,
     Row,
     RowFault,
     cells_of,
     free_names,
     in_column_order,
+    pickling,
     setting,
     spell,
     to_text,
     unused_name,
 )
 from beam_vllm._io import with_errors
-from beam_vllm._tables.job import TableJob, samples_of
+from beam_vllm._tables.plan import Plan, build_plan
 from beam_vllm._tables.question.columns import fitted
-from beam_vllm._tables.question.settings import TableSettings, takes_table_settings
+from beam_vllm._tables.question.question import Question
+from beam_vllm._tables.question.settings import TableKeywords, TableSettings, takes_table_settings
+from beam_vllm._tables.stages.base import Stage
 from beam_vllm._tasks import model_of
 
 _MOST_SHAPES = 1000  # An untyped program may give each row other columns.
@@ -52,17 +60,20 @@ class AddAnswers(beam.PTransform):
 
     Rows are dicts or Beam rows, and Beam rows keep a schema. The output unpacks to
     `answered, failures`. docs/tables.md lists the settings and the columns.
+
+    Example:
+        answered, failures = rows | AddAnswers(chat, prompt="Rate this: {review}", schema=Rating)
     """
 
     @takes_table_settings
-    def __init__(self, handler: Handler, **settings: Any) -> None:
+    def __init__(self, handler: Handler, **settings: Unpack[TableKeywords]) -> None:
         """Checks the settings.
 
         Args:
             handler: One of this library's model handlers.
         """
         super().__init__()
-        self._job = TableJob(
+        self._plan = build_plan(
             model_of(handler, "AddAnswers"), TableSettings.of("AddAnswers", settings)
         )
 
@@ -73,10 +84,10 @@ class AddAnswers(beam.PTransform):
         view: DictRows | BeamRows = DictRows()
         sides = []
         if (fields := schema_fields(rows)) is not None:
-            view = BeamRows(fields, self._job)
+            view = BeamRows(fields, self._plan.question)
         elif is_bounded(rows):
             sides.append(beam.pvalue.AsSingleton(rows | "Columns" >> _AllColumns()))
-        records = records_of(rows, self._job)
+        records = records_of(rows, self._plan)
         views = records | "View" >> beam.Map(view.output, *sides).with_output_types(Any)
         answered = beam.FlatMap(unless_failure).with_output_types(view.row_type)
         return AddAnswersOutput(
@@ -84,10 +95,38 @@ class AddAnswers(beam.PTransform):
         )
 
 
-def records_of(rows: beam.PCollection, job: TableJob) -> beam.PCollection:
-    if samples := job.settings.answers_per_row:
-        rows = rows | "Samples" >> beam.FlatMap(samples_of, samples).with_output_types(Any)
-    return answer_rows(rows, job, job.step, "Answer").records
+def records_of(elements: beam.PCollection, plan: Plan) -> beam.PCollection:
+    """Runs a plan on a pipeline's own rows, and gives a record for each."""
+    parts, learned = apply_plan(plan, elements | "Rows" >> beam.Map(_job_row))
+    records = parts | "AllRecords" >> beam.Flatten() if parts[1:] else parts[0]
+    if plan.max_failure_ratio is not None and is_bounded(records):
+        _ = records | CheckFailureRatio(plan.max_failure_ratio, plan.spelling)
+    for stage in (stage for stage in plan.stages if stage.name in learned):
+        label, prepared = label_of(stage), beam.pvalue.AsSingleton(learned[stage.name])
+        _ = (
+            records
+            | f"{label}Sources" >> beam.Map(lambda record: {record.answered_by: 1})
+            | f"{label}Whole" >> beam.WindowInto(GlobalWindows())
+            | f"{label}Count" >> beam.CombineGlobally(_added_up)
+            | f"{label}Findings" >> beam.Map(_log_findings, stage, prepared)
+        )
+    return records
+
+
+def _job_row(element: Any) -> Any:
+    return JobRow.of(element)
+
+
+def _added_up(parts: Iterable[Any]) -> Any:
+    total = collections.Counter[str]()
+    for counts in parts:
+        total.update(counts)
+    return dict(total)
+
+
+def _log_findings(sources: Any, stage: Stage, prepared: bytes) -> None:
+    Metrics.counter(NAMESPACE, f"{stage.name}_rows").inc(sources.get(stage.name, 0))
+    LOG.info(" ".join(stage.findings(pickling.loads(prepared), sources, sum(sources.values()))))
 
 
 class _AllColumns(beam.PTransform):
@@ -109,9 +148,9 @@ class DictRows:
         self._names: dict[tuple[str, ...], dict[str, str]] = {}
 
     def output(self, record: Record, all_columns: frozenset[str] | None = None) -> Row | Failure:
-        """A stream has no `all_columns`, so there its first row's columns must do."""
+        """Returns the row or its failure. A stream has no `all_columns`, so its first row's do."""
         if record.status == "failed":
-            return record.as_failure()
+            return _failure(record, record.cells)
         if self._taken is None:
             self._taken = frozenset(record.cells) if all_columns is None else all_columns
         if (names := self._names.get(keys := tuple(record.added))) is None:
@@ -124,9 +163,11 @@ class DictRows:
                 f"the model's. Set {setting('answer_column')} to a name that no row has."
             )
             return Failure(record.element, "invalid_request", spell(message))
-        if record.status == "unsure":
-            return record.as_failure(record.as_row(names, with_cells=False))
-        return record.as_row(names)
+        return record.as_failure(names) if record.problem else record.as_row(names)
+
+
+def _failure(record: Record, taken: Iterable[str]) -> Failure:
+    return record.as_failure(free_names(record.added, taken, record.layout.answer_column))
 
 
 def schema_fields(rows: beam.PCollection) -> list[tuple[str, Any]] | None:
@@ -146,14 +187,14 @@ class BeamRows:
     def __init__(
         self,
         fields: list[tuple[str, Any]],
-        job: TableJob,
+        question: Question,
         *,
         has_errors: bool = False,
         is_nullable: bool = False,
     ) -> None:
-        self._given, columns = [name for name, _ in fields], job.columns
-        job.builder.check(self._given)
-        job.builder.check_blank_row(Row(_blank_row(schemas.named_fields_to_schema(fields))))
+        self._given, columns = [name for name, _ in fields], question.columns
+        question.builder.check(self._given)
+        question.builder.check_blank_row(Row(_blank_row(schemas.named_fields_to_schema(fields))))
         self._types, has_schema = dict(columns.types), columns.schema is not None
         if columns.task == "program" and not has_schema:
             raise ConfigError(
@@ -192,14 +233,9 @@ class BeamRows:
         return beam.Row(**fields)
 
     def output(self, record: Record) -> Any:
-        """The row, or a `Failure` if it is failed or unsure."""
-        if isinstance(record.element, Row):  # It was made a dict, to carry its sample or vector.
-            record = record._replace(element=beam.Row(**record.cells))
-        if record.status == "unsure":
-            names = free_names(record.added, self._given, record.layout.answer_column)
-            return record.as_failure(record.as_row(names, with_cells=False))
+        """Returns the row, or a `Failure` if it is failed or unsure."""
         try:
-            return record.as_failure() if record.problem else self.row(record)
+            return _failure(record, self._given) if record.problem else self.row(record)
         except RowFault as fault:
             return fault.as_failure(record.element, record.attempts)
 

@@ -19,7 +19,7 @@ from beam_vllm._beam.regroup import regroup
 from beam_vllm._beam.shuffling import Origin
 from beam_vllm._beam.upstream import CheckFailureRatio, is_bounded
 from beam_vllm._core import ConfigError, Failure, setting
-from beam_vllm._steps import Asker, Program, Step, make_step
+from beam_vllm._steps import Asker, FailureLimit, Program, Step, checked_ratio, make_step
 from beam_vllm._tasks import Outcome, model_of
 
 
@@ -28,45 +28,40 @@ class GenerateOutput(NamedTuple):
     failures: beam.PCollection
 
 
-class RunStep(beam.PTransform):
-    """Runs a `Step` in a pipeline, and gives its outputs, failed or not, in one collection."""
+def run_step(
+    elements: beam.PCollection,
+    step: Step,
+    limit: FailureLimit,
+    finish: Callable[[Any, Any], Any] | None = None,
+) -> beam.PCollection:
+    """Asks a step's model about each element, and gives all the outputs, failed or not.
 
-    def __init__(self, step: Step) -> None:
-        super().__init__()
-        self.step = step
-
-    def default_type_hints(self) -> IOTypeHints:
-        # Beam would read them from `expand`, and warn about a subclass's two outputs.
-        return IOTypeHints.empty()
-
-    def expand(self, elements: beam.PCollection) -> Any:
-        step = self.step
-        step = replace(
-            step, is_bounded=is_bounded(elements), id=uuid.uuid4().hex, built_at=time.time()
+    `finish` takes an element and its output, and gives what is emitted in place of the output.
+    """
+    step, ends = replace(step, id=uuid.uuid4().hex, built_at=time.time()), is_bounded(elements)
+    if not ends:
+        settings = replace(step.model.settings, is_stream=True)
+        step = replace(step, model=replace(step.model, settings=settings))
+    if step.checkpoint_dir is not None and not ends:
+        raise ConfigError(
+            f"{setting('checkpoint_dir')} needs bounded input: a stream has no end at which "
+            "rows could be joined with saved answers. Leave it out; a streaming runner keeps "
+            "its own place."
         )
-        if not step.is_bounded:
-            settings = replace(step.model.settings, is_stream=True)
-            step = replace(step, model=replace(step.model, settings=settings))
-        if step.checkpoint_dir is not None and not step.is_bounded:
-            raise ConfigError(
-                f"{setting('checkpoint_dir')} needs bounded input: a stream has no end at which "
-                "rows could be joined with saved answers. Leave it out; a streaming runner keeps "
-                "its own place."
-            )
-        check_image(elements.pipeline)
-        patch_dask_runner(elements.pipeline.runner)
-        items = regroup(elements, step)
-        ask = beam.ParDo(AskFn(step, prepared=items is not None)).with_output_types(Any)
-        outputs = (items or elements) | "Ask" >> ask
-        if step.max_failure_ratio is not None and step.is_bounded:
-            _ = outputs | CheckFailureRatio(step.max_failure_ratio, step.spelling)
-        return outputs
+    check_image(elements.pipeline)
+    patch_dask_runner(elements.pipeline.runner)
+    items = regroup(elements, step, is_bounded=ends)
+    ask = beam.ParDo(AskFn(step, limit, finish, prepared=items is not None))
+    return (items or elements) | "Ask" >> ask.with_output_types(Any)
 
 
-class Generate(RunStep):
+class Generate(beam.PTransform):
     """Answers every element once, as a `PredictionResult` or a `Failure`.
 
     The output unpacks to `results, failures`. Each keeps its element's timestamp, window and pane.
+
+    Example:
+        results, failures = prompts | Generate(handler, checkpoint_dir="gs://bucket/saved")
 
     Args:
         handler: One of this library's model handlers.
@@ -96,20 +91,26 @@ class Generate(RunStep):
         program: Program | None = None,
         gather_seconds: float | None = None,
     ) -> None:
-        step = make_step(
+        super().__init__()
+        self._step = make_step(
             model_of(handler, "Generate"),
             request_fn=request_fn,
             inference_args=inference_args,
             checkpoint_dir=checkpoint_dir,
             group_by_prefix=group_by_prefix,
-            max_failure_ratio=max_failure_ratio,
             program=program,
             gather_seconds=gather_seconds,
         )
-        super().__init__(step)
+        self._most = checked_ratio(max_failure_ratio)
+
+    def default_type_hints(self) -> IOTypeHints:
+        return IOTypeHints.empty()  # Beam would read them from `expand`, and warn.
 
     def expand(self, elements: beam.PCollection) -> Any:
-        outputs = super().expand(elements)
+        limit = FailureLimit.of(self._most, is_bounded=is_bounded(elements))
+        outputs = run_step(elements, self._step, limit)
+        if self._most is not None and is_bounded(elements):
+            _ = outputs | CheckFailureRatio(self._most, self._step.spelling)
         return GenerateOutput(
             outputs | "Results" >> beam.FlatMap(unless_failure).with_output_types(Any),
             outputs | "Failures" >> beam.FlatMap(if_failure),
@@ -130,11 +131,18 @@ class AskFn(beam.DoFn):
     Results and failures leave by one output, as some runners ignore tags.
     """
 
-    def __init__(self, step: Step, *, prepared: bool) -> None:
-        self._step, self._prepared = step, prepared
+    def __init__(
+        self,
+        step: Step,
+        limit: FailureLimit,
+        finish: Callable[[Any, Any], Any] | None = None,
+        *,
+        prepared: bool,
+    ) -> None:
+        self._step, self._limit, self._finish, self._prepared = step, limit, finish, prepared
 
     def setup(self) -> None:
-        self._asker = Asker(self._step, PredictionResult)
+        self._asker = Asker(self._step, self._limit.shared_guard(self._step.id), PredictionResult)
 
     def start_bundle(self) -> None:
         self._asker.drop_open_rows()
@@ -161,9 +169,11 @@ class AskFn(beam.DoFn):
             self._asker.close()
 
     def _emit(self, outcomes: Iterator[Outcome]) -> Iterator[WindowedValue]:
+        finish = self._finish
         try:
             for outcome in outcomes:
                 self._metrics.count(outcome)
-                yield outcome.tag.place(outcome.output)
+                output = outcome.output
+                yield outcome.tag.place(finish(outcome.element, output) if finish else output)
         except BaseException as error:
             self._asker.give_up(error)

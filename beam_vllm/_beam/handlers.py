@@ -24,8 +24,8 @@ from beam_vllm._core import (
     row_error,
     setting,
 )
-from beam_vllm._steps import Asker, Step
-from beam_vllm._tasks import LoadedModel, Outcome, make_model, open_client
+from beam_vllm._steps import Asker, Guard, Step, WorkItem
+from beam_vllm._tasks import LoadedModel, make_model, open_client
 from beam_vllm.engines import Engine
 
 if TYPE_CHECKING:
@@ -161,22 +161,25 @@ class Handler(ModelHandler):
             # the machine's server, which this one can ask directly.
             model = self._local_model = self._local_model or LoadedModel(self.model_spec, Hold())
         _last_used[self._id] = model.hold
-        # `on_error` decides about failures here, so no share of them is too large.
-        step = Step(
-            model.spec, inference_args=inference_args, max_failure_ratio=1, built_at=self._built_at
-        )
-        asker, metrics = Asker(step, PredictionResult, model), StepMetrics()
+        step = Step(model.spec, inference_args=inference_args, built_at=self._built_at)
+        # `on_error` decides about failures here, so no share of them stops the step.
+        asker, metrics = Asker(step, Guard(), PredictionResult, model), StepMetrics()
         results: list[Any] = [None] * len(batch)
 
-        def take(outcome: Outcome) -> None:
-            metrics.count(outcome)
-            result = outcome.output
-            if isinstance(result, Failure):
-                result = PredictionResult(result.example, self._failed(result), model.name)
-            results[outcome.tag] = result
+        def items() -> Iterator[WorkItem]:
+            for place, element in enumerate(batch):
+                item = step.prepare(asker.task, element)[0]
+                item.origin = place
+                yield item
 
         try:
-            asker.ask_all((step.prepare(asker.task, element)[0] for element in batch), take)
+            with contextlib.closing(asker.ask_all(items())) as outcomes:
+                for outcome in outcomes:
+                    metrics.count(outcome)
+                    result = outcome.output
+                    if isinstance(result, Failure):
+                        result = PredictionResult(result.example, self._failed(result), model.name)
+                    results[outcome.tag] = result
         finally:
             metrics.report()
         return results

@@ -44,13 +44,13 @@ _lock = threading.Lock()
 _indexes: weakref.WeakValueDictionary[str, Index] = weakref.WeakValueDictionary()
 
 
-def regroup(elements: beam.PCollection, step: Step) -> beam.PCollection | None:
+def regroup(elements: beam.PCollection, step: Step, *, is_bounded: bool) -> beam.PCollection | None:
     """Gives `WorkItem`s, or None if the elements can be asked as they come."""
     pipeline, folder, by_prefix = elements.pipeline, step.checkpoint_dir, step.group_by_prefix
     in_one_process = runs_in_one_process(pipeline)
     can_list = folder and (in_one_process or (is_local_runner(pipeline) and is_local(folder)))
     resumes = bool(list_parts(folder)) if folder and can_list else bool(folder)
-    wait = None if step.is_bounded else step.gather_seconds
+    wait = None if is_bounded else step.gather_seconds
     if not (resumes or by_prefix or wait):
         return None
     items = elements | "Prepare" >> beam.ParDo(_Prepare(step)).with_output_types(Any)
@@ -59,7 +59,7 @@ def regroup(elements: beam.PCollection, step: Step) -> beam.PCollection | None:
     if resumes and in_one_process:
         items = items | "LookUp" >> beam.ParDo(_LookUp(step)).with_output_types(Any)
         resumes = False
-    if by_prefix and not resumes and (runs_on_one_worker(pipeline) or not step.is_bounded):
+    if by_prefix and not resumes and (runs_on_one_worker(pipeline) or not is_bounded):
         return items | "Sort" >> beam.ParDo(SortWithinBundles()).with_output_types(Any)
     if not resumes and not by_prefix:
         return items

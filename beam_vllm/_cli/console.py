@@ -7,16 +7,16 @@ import re
 import sys
 import threading
 import time
-import typing
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tqdm import tqdm
 
-from beam_vllm._cli.flags import as_flags
-from beam_vllm._core import FailureKind, spell
+from beam_vllm._core import spell
+from beam_vllm._jobs.spelling import as_flags
 from beam_vllm._server import starting_activity
+from beam_vllm._tables.display import Display, Progress
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # A cluster's runner is heard too, since it reports the job's link and its errors.
@@ -32,7 +32,7 @@ _RATE_SECONDS = 60.0
 
 
 def printable(text: str) -> str:
-    """Text from a file or a model must neither drive the terminal nor fail to encode."""
+    """Returns text from a file or a model that can neither drive a terminal nor fail to encode."""
     text = _CONTROL.sub(lambda match: repr(match.group())[1:-1], text)
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
@@ -136,25 +136,29 @@ def logging_to_console(*, verbose: bool) -> Iterator[None]:
             logging.getLogger(name).setLevel(level)
 
 
-def showing_progress(
-    counts: Mapping[str, int], total: int
-) -> contextlib.AbstractContextManager[Any]:
-    """A bar on a terminal, and plain lines elsewhere."""
-    return STATUS.showing(_Progress(counts, total).describe) if total else contextlib.nullcontext()
+class Terminal(Display):
+    """Shows a job's activity and a bar on a terminal, and plain lines of progress elsewhere."""
+
+    def __init__(self) -> None:
+        self.shows_activity = STATUS.is_visible
+
+    def activity(self, describe: Callable[[], str]) -> contextlib.AbstractContextManager[object]:
+        return STATUS.showing(describe)
+
+    def progress(
+        self, read: Callable[[], Progress], total: int
+    ) -> contextlib.AbstractContextManager[object]:
+        return STATUS.showing(_ProgressLine(read, total).describe)
 
 
-class _Progress:
-    def __init__(self, counts: Mapping[str, int], total: int) -> None:
-        self._counts, self._total = counts, total
+class _ProgressLine:
+    def __init__(self, read: Callable[[], Progress], total: int) -> None:
+        self._read, self._total = read, total
         self._history: collections.deque[tuple[float, int, int, int]] = collections.deque()
         self._next_line_at = 0.0
 
     def describe(self) -> tuple[str, float]:
-        counts = self._counts
-        rows, tokens = counts["rows"] + counts["unasked_rows"], counts["completion_tokens"]
-        failed = sum(counts[f"failures_{kind}"] for kind in typing.get_args(FailureKind))
-        failed -= counts["failures_unsure"]
-        fresh = counts["rows"] - counts["resumed_rows"]  # A saved answer says nothing of speed.
+        rows, failed, fresh, tokens = self._read()
         text = f"{rows:,}/{self._total:,} rows" + (f", {failed:,} failed" if failed else "")
         activity = STATUS.is_visible and starting_activity()
         text += f", the engine is {activity}" if activity else self._speed(rows, fresh, tokens)
@@ -164,7 +168,7 @@ class _Progress:
         return text, rows / self._total
 
     def _speed(self, rows: int, fresh: int, tokens: int) -> str:
-        """Measured from the first answer, so that the engine's start does not count."""
+        """Says the pace since the first answer, so that the engine's start does not count."""
         rows_left, saved = self._total - rows, rows - fresh
         if not rows_left:
             return ", writing"

@@ -4,10 +4,10 @@ import dataclasses
 import json
 
 from beam_vllm._cli.console import printable, say
-from beam_vllm._cli.flags import Parser
 from beam_vllm._core import ConfigError, Readers, create_plain, extension, find_files
 from beam_vllm._evaluate.evaluate import evaluate
 from beam_vllm._io import CORRECTIONS_SUFFIX, Destination
+from beam_vllm._jobs.parser import Parser
 
 
 def main(words: list[str]) -> int:

@@ -19,6 +19,7 @@ from beam_vllm._core import (
     did_you_mean,
     dropped_interrupts_resent,
 )
+from beam_vllm._jobs.parser import Parser
 from beam_vllm._server import Folder, running_servers
 
 ALL_ANSWERED, OTHER_ERROR, USAGE_ERROR, SOME_FAILED = 0, 1, 2, 3
@@ -33,12 +34,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if words[:1] != ["run"]:
             return _other_command(words)
-        args, beam_words = flags.parse(words[1:])
-        verbose = args.verbose
+        job = flags.parse(words[1:])
+        verbose = bool(job.verbose)
         with logging_to_console(verbose=verbose), _interruptible(), STATUS.running():
             from beam_vllm._cli.run import run  # Late, so that help need not wait.
 
-            return ALL_ANSWERED if run(args, beam_words) else SOME_FAILED
+            return ALL_ANSWERED if run(job) else SOME_FAILED
     except KeyboardInterrupt:
         say("Interrupted.")
         return OTHER_ERROR
@@ -113,7 +114,7 @@ def _interruptible() -> Iterator[None]:
 
 def _servers_named(words: list[str], description: str) -> list[Folder]:
     """Returns the running servers that a command names, and says which of them are not running."""
-    parser = flags.Parser(prog=f"beam-vllm {words[0]}", description=description)
+    parser = Parser(prog=f"beam-vllm {words[0]}", description=description)
     parser.add_argument(
         "models", nargs="*", metavar="MODEL", help="as given to --model; by default, every model"
     )

@@ -34,6 +34,7 @@ from beam_vllm._core.files import (
     store_tag,
 )
 from beam_vllm._core.interrupts import dropped_interrupts_resent
+from beam_vllm._core.job_rows import JobRow, QuestionState
 from beam_vllm._core.messages import (
     IO_LOG,
     LOG,
@@ -66,6 +67,7 @@ from beam_vllm._core.rows import (
     CONFIRMED,
     FIELD,
     Added,
+    AnsweredRow,
     Row,
     as_row,
     cell_text,

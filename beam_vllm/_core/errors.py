@@ -32,7 +32,8 @@ class Failure:
         attempts: How many times the row was sent; 0 if it was refused before that.
         raw: The model's text for `invalid_output`, else the server's error reply, if any.
         cut_off: Whether the answer is invalid because it stopped before its end.
-        answer: For `unsure`, the answer's columns, with its `confidence`.
+        answer: For `unsure`, the answer's columns, with its `confidence`. With `answers_per_row`,
+            every failure has its `sample` there.
     """
 
     example: Any
@@ -61,8 +62,8 @@ _TOO_LONG = re.compile(
 )
 
 
-def is_too_long(fault: "Failure | RowFault") -> bool:
-    """Whether the server refused a prompt that does not fit the model's context."""
+def is_too_long(fault: Any) -> bool:
+    """Whether a fault or a failure is the refusal of a prompt that does not fit the context."""
     return fault.kind in ("invalid_request", "server_error") and bool(
         fault.raw and _TOO_LONG.search(fault.raw)
     )
@@ -134,7 +135,8 @@ class RowError(BeamVLLMError):
 
     Attributes:
         failure: The `Failure`, if the error is about one request. Otherwise None.
-        result: What `run` would have returned, had fewer rows failed. Otherwise None.
+        result: What `run` or `run_job` would have returned, had fewer rows failed.
+            Otherwise None.
     """
 
     failure: Failure | None = None

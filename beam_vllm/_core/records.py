@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from beam_vllm._core.errors import Failure
 from beam_vllm._core.requests import Json
-from beam_vllm._core.rows import Added, Row, in_column_order
+from beam_vllm._core.rows import Added, AnsweredRow, Row, in_column_order
 
 Status = Literal["answered", "unsure", "failed"]
 
@@ -35,7 +35,7 @@ class Problem(NamedTuple):
 
 
 class Record(NamedTuple):
-    """One row, with its answer or the reason that it has none."""
+    """One row's answer to one question, or the reason that it has none."""
 
     position: tuple[int, int]
     cells: Json
@@ -46,7 +46,6 @@ class Record(NamedTuple):
     reply: Json | None = None  # The server's whole reply, for a batch file.
     # The fields from here on are needed only until the record has been counted.
     answered_by: str = ""
-    paid_tokens: tuple[int, int] = (0, 0)  # The prompt and answer tokens that this run paid.
     answer: Json | None = None  # Like `added`, but with a schema's value whole, under "answer".
     origin: str = ""  # The earlier run that this answer was kept from, if any.
     layout: Layout = Layout()
@@ -55,17 +54,28 @@ class Record(NamedTuple):
     replaced: "Record | None" = None  # For a corrected row, the model's own record, if it has one.
     differs_from_copy: bool = False  # A reviewed copy has another answer, but no mark beside it.
 
-    def as_failure(self, answer: Any = None) -> Failure:
-        """A failed or unsure row, as a pipeline's `failures` hold it."""
+    @property
+    def sample(self) -> int | None:
+        """The row's number among its samples, if it is asked several times."""
+        return self.added.get("sample")
+
+    def as_failure(self, names: Mapping[str, str] | None = None) -> Failure:
+        """Returns a failed or unsure row as a pipeline's `failures` hold it.
+
+        With `names` for the added columns, its `answer` has those, if there are any.
+        """
         assert self.problem
         kind: Any = self.problem.kind
+        answer = self._with_columns(Row(), names) if names else None
         details = (self.problem.message, self.attempts, self.problem.raw, self.cut_off, answer)
         return Failure(self.element, kind, *details)
 
-    def as_row(self, names: Mapping[str, str], *, with_cells: bool = True) -> Row:
-        """The row with its answer's columns, whose `names` are given by key."""
-        row = self.element.with_cells(self.cells) if isinstance(self.element, Row) else None
-        row = (Row(self.cells) if row is None else row) if with_cells else Row()
+    def as_row(self, names: Mapping[str, str]) -> AnsweredRow:
+        """Returns the row with its answer's columns, whose `names` are given by key."""
+        given = self.element
+        row = given.with_cells(self.cells) if isinstance(given, Row) else Row(self.cells)
+        return self._with_columns(row, names)
+
+    def _with_columns(self, row: Row, names: Mapping[str, str]) -> AnsweredRow:
         row.update((names[key], self.added[key]) for key in in_column_order(self.added))
-        row.added = Added(names, self.layout.types, self.layout.answer_column)
-        return row
+        return AnsweredRow(row, Added(names, self.layout.types, self.layout.answer_column))

@@ -24,7 +24,6 @@ _LAST_KEYS = (
     *(CONFIRMED, "finish_reason", "prompt_tokens", "completion_tokens"),
     *("answered_by", "error_kind", "error"),
 )
-_STATE = ("added", "earlier", "examples", "request", "sample", "vector")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -68,14 +67,6 @@ def in_column_order(keys: Iterable[str]) -> list[str]:
     return sorted(keys, key=lambda key: _LAST_KEYS.index(key) if key in _LAST_KEYS else -1)
 
 
-class Added(NamedTuple):
-    """Which of a row's cells hold its answer, so that a writer can name and type them."""
-
-    names: Mapping[str, str]  # Each one's name in the row, by its key.
-    types: Mapping[str, Any]  # The Arrow types, where they are known beforehand.
-    answer_column: str = ""
-
-
 class Row(dict[str, Any]):
     """A dict of one row's cells that remembers where it came from.
 
@@ -87,7 +78,7 @@ class Row(dict[str, Any]):
         position: Sorts rows into input order, across files.
     """
 
-    __slots__ = (*_STATE, "file", "line", "position")
+    __slots__ = ("file", "line", "position")
 
     def __init__(
         self,
@@ -100,12 +91,6 @@ class Row(dict[str, Any]):
         self.file = file
         self.line = line
         self.position = position
-        self.added: Added | None = None
-        self.earlier: Any = None  # Its record from a link of the chain that did not settle it.
-        self.examples: tuple[int, ...] | None = None  # Their places, once they have been chosen.
-        self.request: Request | None = None  # The one that the row was made from.
-        self.sample: int | None = None  # Its number, if the row is asked several times.
-        self.vector: Any = None  # What an embedder made of it.
 
     def __missing__(self, name: str) -> Any:
         matches = columns_like(name, self) if isinstance(name, str) else []
@@ -120,20 +105,32 @@ class Row(dict[str, Any]):
             return default
 
     def with_cells(self, cells: Any) -> "Row":
-        """The same row, with these cells and no answer."""
-        row = Row(cells, self.file, self.line, self.position)
-        row.request, row.sample = self.request, self.sample
-        return row
-
-    def copy_with_state(self, cells: Any = None) -> "Row":
-        """A copy that stays within the job, and so keeps what the job has found out about it."""
-        row = self.with_cells(self if cells is None else cells)
-        row.earlier, row.examples, row.vector = self.earlier, self.examples, self.vector
-        return row
+        """Returns a row from the same place, with these cells."""
+        return Row(cells, self.file, self.line, self.position)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: getattr(self, name) for name in _STATE}
-        return Row, (dict(self), self.file, self.line, self.position), (None, state)
+        return Row, (dict(self), self.file, self.line, self.position)
+
+
+class Added(NamedTuple):
+    """Says which of a row's cells hold its answer, so that a writer can name and type them."""
+
+    names: Mapping[str, str]  # Each one's name in the row, by its key.
+    types: Mapping[str, Any]  # The Arrow types, where they are known beforehand.
+    answer_column: str = ""
+
+
+class AnsweredRow(Row):
+    """A row as `AddAnswers` gives it, with the answer's columns among its cells."""
+
+    __slots__ = ("added",)
+
+    def __init__(self, row: Row, added: Added) -> None:
+        super().__init__(row, row.file, row.line, row.position)
+        self.added = added
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AnsweredRow, (self.with_cells(self), self.added)
 
 
 def cells_of(element: Any) -> dict[str, Any]:
@@ -149,11 +146,10 @@ def cells_of(element: Any) -> dict[str, Any]:
 
 
 def as_row(element: Any) -> Row:
-    if not isinstance(element, Request):
-        return element if isinstance(element, Row) else Row(cells_of(element))
-    row = Row({"prompt": element.prompt})
-    row.request = element
-    return row
+    """Returns a row with an element's cells. A `Request` has only its prompt."""
+    if isinstance(element, Row):
+        return element
+    return Row({"prompt": element.prompt} if isinstance(element, Request) else cells_of(element))
 
 
 def plain(cell: Any) -> Any:

@@ -35,7 +35,7 @@ from beam_vllm._tables.memory.job_record import (
 )
 from beam_vllm._tables.memory.records import Records, row_digest
 from beam_vllm._tables.question.columns import CORRECTIONS
-from beam_vllm._tables.question.templates import look_up
+from beam_vllm._tables.values.cells import look_up
 from beam_vllm._tables.values.frames import ABOUT_THE_JOB
 from beam_vllm._tables.values.given_tables import GivenTable, comparable, refuse_rows
 from beam_vllm._tables.values.typed_values import ColumnSurvey, ValueType

@@ -268,12 +268,14 @@ class Writer:
         return stats
 
     def summary(self, stats: Stats) -> Json:
-        failed_file = self.destination.failed_path if stats.first_problems else None
-        files = {"files": self.destination.shard_paths, "failed_file": failed_file}
-        return files | stats.summary()
+        return self._files(stats) | stats.summary()
 
     def details(self, stats: Stats) -> Json:
-        return self.summary(stats) | stats.details()
+        return self._files(stats) | stats.details()
+
+    def _files(self, stats: Stats) -> Json:
+        failed_file = self.destination.failed_path if stats.first_problems else None
+        return {"files": self.destination.shard_paths, "failed_file": failed_file}
 
     def _format_writer(self) -> Callable[..., None]:
         if self.destination.format == "parquet":

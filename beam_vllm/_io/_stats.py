@@ -24,7 +24,8 @@ ERROR_COLUMNS = ("error_kind", "error")
 _EXACT_IN_FLOAT = 2**53
 _PLAIN_KINDS = (str, int, float, bool, bytes, datetime.date, datetime.datetime, datetime.time)
 _MOST_LABELS = 2000
-_DETAILED_TOTALS = ("guarded", "kept", "paid_tokens", "unmarked_changes")
+_TOTALS = ("answered", "cut_off", "prompt_tokens", "completion_tokens")
+_DETAILED_TOTALS = ("unsure", "guarded", "kept", "unmarked_changes")
 
 
 class LinePosition(tuple[int, int]):
@@ -76,7 +77,6 @@ class Stats:
         totals[record.status] += 1
         totals["cut_off"] += record.cut_off
         totals["unmarked_changes"] += record.differs_from_copy
-        totals["paid_tokens"] += sum(record.paid_tokens)
         if problem := record.problem:
             where = f"{problem.file}, line {problem.line}: " if problem.file else ""
             message = (
@@ -115,26 +115,32 @@ class Stats:
     def answers(self) -> int:
         return self.totals["answered"] + self.totals["unsure"]
 
-    def summary(self) -> Json:
-        """As `WriteRows` gives it. There, "unsure" is listed among the kinds of failure."""
-        totals = ("answered", "cut_off", "prompt_tokens", "completion_tokens")
+    @property
+    def first_failure(self) -> str | None:
+        """The message of the first failed row, or else of the first unsure one."""
         first = self.first_problems.get("failed") or self.first_problems.get("unsure")
+        return first[1] if first else None
+
+    def summary(self) -> Json:
+        """Returns the counts as `WriteRows` gives them, where "unsure" is a kind of failure."""
         return {
             "failed": dict(self.failures + collections.Counter(unsure=self.totals["unsure"])),
-            "first_failure": first[1] if first else None,
-            **{name: self.totals[name] for name in totals},
+            "first_failure": self.first_failure,
+            **{name: self.totals[name] for name in _TOTALS},
         }
 
     def details(self) -> Json:
-        """The summary, and what shows a bad prompt: the labels' counts and the answers' lengths."""
+        """Returns all that a job's report needs, as plain JSON."""
         lengths, classified = sorted(self.lengths), self.totals["classified"]
         counts = list(itertools.accumulate(self.lengths[length] for length in lengths))
         places = [
             bisect.bisect_left(counts, share * counts[-1]) for share in (0, 0.5, 0.9, 1) if counts
         ]
         share = self.totals["label_share_ppm"] / 1e6 / classified if classified else None
-        return self.summary() | {
-            **{name: self.totals[name] for name in _DETAILED_TOTALS},
+        return {
+            **{name: self.totals[name] for name in (*_TOTALS, *_DETAILED_TOTALS)},
+            "failures": dict(self.failures),
+            "first_failure": self.first_failure,
             "sources": dict(self.sources),
             "confidences": sorted(self.confidences.items()),
             "label_share": share,

@@ -1,9 +1,16 @@
 """What a step does to one row: prepare it, look it up, sort it, ask, and save the reply."""
 
-from beam_vllm._steps.asker import Asker, LocalPass, count_outcome
+from beam_vllm._steps.asker import UNSURE_ROWS, Asker, LocalPass, count_outcome, failed_rows
 from beam_vllm._steps.checkpoint import PART_NAME, SavedReply, cells_checksum, list_parts, read_part
 from beam_vllm._steps.digests import describe_difference, differing
-from beam_vllm._steps.failure_limits import add_counts, check_ratio, count_of
+from beam_vllm._steps.failure_limits import (
+    FailureLimit,
+    Guard,
+    add_counts,
+    check_ratio,
+    checked_ratio,
+    count_of,
+)
 from beam_vllm._steps.first_paths import FirstPaths
 from beam_vllm._steps.programs import MOST_CALLS, SAMPLE, Ask, CallError, Program
 from beam_vllm._steps.saved import (

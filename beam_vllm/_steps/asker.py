@@ -1,21 +1,37 @@
 """Asks about one thread's rows, saves the replies, and makes each row's output."""
 
 import collections
+import contextlib
 import time
+import typing
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from beam_vllm._core import LOG, BeamVLLMError, Json, Record, RowFault, describe, errors_spelled
+from beam_vllm._core import (
+    LOG,
+    BeamVLLMError,
+    FailureKind,
+    JobRow,
+    Json,
+    Record,
+    RowFault,
+    describe,
+    errors_spelled,
+)
 from beam_vllm._steps.checkpoint import PartWriter, SavedReply, list_parts, stamp_of, writer_for
-from beam_vllm._steps.failure_limits import guard_of
+from beam_vllm._steps.failure_limits import FailureLimit, Guard
 from beam_vllm._steps.programs import Models, ProgramSession
 from beam_vllm._steps.saved import Index, attach_saved, index_saved
 from beam_vllm._steps.sorting import Sorter, sort_key
 from beam_vllm._steps.step import Step
 from beam_vllm._steps.work_item import WorkItem
 from beam_vllm._tasks import LoadedModel, Outcome, PreparedRequest, Sender, Session, Task
+
+# Beam's metrics name it so, because a step's `failures` hold the unsure rows.
+UNSURE_ROWS = "failures_unsure"
+_FAILED_ROWS = [f"failures_{kind}" for kind in typing.get_args(FailureKind) if kind != "unsure"]
 
 
 class _Ticket(NamedTuple):
@@ -34,11 +50,17 @@ class _Result(NamedTuple):
 
 
 class Asker:
-    """`make_result` takes the fields of a `_Result`, where the step has no `recorder`."""
+    """Sends a step's rows to its model, and gives each one's outcome as it comes.
+
+    Args:
+        guard: Stops the step if too many rows fail.
+        make_result: Makes a row's output of the fields of a `_Result`, if there is no `recorder`.
+    """
 
     def __init__(
         self,
         step: Step,
+        guard: Guard,
         make_result: Callable[[Any, Any, str], Any] = _Result,
         model: LoadedModel | None = None,
     ) -> None:
@@ -51,7 +73,7 @@ class Asker:
             )
         self.task.is_for_table = step.model.table is not None
         self._caller = self.task.caller(step.built_at)
-        self._guard = guard_of(step.id, step.max_failure_ratio, step.is_bounded)
+        self._guard = guard
         self._session: Session | ProgramSession | None = None
         self._is_on_trial = step.needs_trial
         self._writer: PartWriter | None = None
@@ -73,14 +95,16 @@ class Asker:
             for outcome in self._session.collect(drain=self._is_on_trial):
                 yield self._finish(outcome)
 
-    def ask_all(self, items: Iterable[WorkItem], deliver: Callable[[Outcome], None]) -> None:
-        """For a caller that is no DoFn. An outcome's tag is its item's place."""
+    def ask_all(self, items: Iterable[WorkItem]) -> Generator[Outcome, None, None]:
+        """Gives every item's outcome, for a caller that is no DoFn.
+
+        An outcome's tag is its item's `origin`. A caller that stops early must close the generator,
+        which saves what has been answered.
+        """
         try:
-            for place, item in enumerate(items):
-                for outcome in self.ask(item, place):
-                    deliver(outcome)
-            for outcome in self.drain():
-                deliver(outcome)
+            for item in items:
+                yield from self.ask(item, item.origin)
+            yield from self.drain()
         except BaseException as error:
             self.give_up(error)
         self.close()
@@ -149,38 +173,39 @@ class Asker:
 
     def _finish(self, outcome: Outcome) -> Outcome:
         step, ticket = self._step, outcome.tag
-        recorder, paid, failure = step.recorder, outcome.paid_tokens, None
+        element, recorder, failure = ticket.element, step.recorder, None
         output: Any = None
         if not isinstance(outcome.result, RowFault):
-            answer = (ticket.element, outcome.result.inference)
+            inference = outcome.result.inference
             try:
                 if recorder:
-                    output = recorder.answered(*answer, paid)
+                    output = recorder.answered(element, inference)
                 else:
-                    output = self._make_result(*answer, self._model.name)
+                    output = self._make_result(element, inference, self._model.name)
                 self._is_on_trial = False
             except RowFault as fault:
                 outcome.result = fault
         if isinstance(outcome.result, RowFault):
             explained = step.explain(outcome.result) if step.explain else outcome.result
-            failure = explained.as_failure(ticket.element, outcome.attempts, step.spelling)
-            output = recorder.failed(failure, paid) if recorder else failure
+            given = element.element if isinstance(element, JobRow) else element
+            failure = explained.as_failure(given, outcome.attempts, step.spelling)
+            output = recorder.failed(element, failure) if recorder else failure
         if ticket.is_watched:
             self._guard.note(failure)
         if self._writer:
             self._writer.check()
         outcome.used_saved += ticket.used_saved
-        outcome.tag, outcome.output = ticket.origin, output
+        outcome.tag, outcome.element, outcome.output = ticket.origin, element, output
         return outcome
 
 
 def count_outcome(counts: collections.Counter[str], outcome: Outcome) -> None:
-    """The counts behind Beam's metrics, the progress bar and the summary."""
+    """Adds an outcome to the counts behind Beam's metrics, the progress bar and the report."""
     counts["rows"] += 1
     if isinstance(outcome.result, RowFault):
         counts[f"failures_{outcome.result.kind}"] += 1
     elif isinstance(outcome.output, Record) and outcome.output.status == "unsure":
-        counts["failures_unsure"] += 1  # Beam's metrics show it so, as `failures` holds it.
+        counts[UNSURE_ROWS] += 1
     elif outcome.result.truncated:
         counts["truncated_answers"] += 1
     if outcome.resumed or outcome.merged:
@@ -193,23 +218,41 @@ def count_outcome(counts: collections.Counter[str], outcome: Outcome) -> None:
         counts["used_saved_answers"] += outcome.used_saved
 
 
-class LocalPass:
-    """Runs a step on this thread, with no pipeline. It may be given its rows in several lots."""
+def failed_rows(counts: collections.Counter[str]) -> int:
+    """Returns how many rows of such counts got no answer."""
+    return sum(counts[name] for name in _FAILED_ROWS)
 
-    def __init__(self, step: Step, counts: collections.Counter[str]) -> None:
+
+class LocalPass:
+    """Runs a step on this thread, with no pipeline. It may be given its rows in several lots.
+
+    Args:
+        counts: Gains the counts of each outcome.
+        may_group: Whether rows are sorted by their prefixes, if the step asks for that.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        limit: FailureLimit,
+        counts: collections.Counter[str],
+        *,
+        may_group: bool = True,
+    ) -> None:
         self._step = step = replace(step, id=uuid.uuid4().hex, built_at=time.time())
-        self._counts, self._asker = counts, Asker(step)
+        self._counts, self._asker = counts, Asker(step, limit.guard())
+        self._is_grouped = step.group_by_prefix and may_group
         self._index: Index | None = None
         if step.checkpoint_dir and list_parts(step.checkpoint_dir):
             self._index, saved = index_saved(step, self._asker.task)
             counts["saved_answers"] += saved.total()
 
-    def answer(self, rows: Iterable[Any], deliver: Callable[[Outcome], None]) -> None:
-        def count(outcome: Outcome) -> None:
-            count_outcome(self._counts, outcome)
-            deliver(outcome)
-
-        self._asker.ask_all(_items(rows, self._step, self._asker.task, self._index), count)
+    def outcomes(self, rows: Iterable[Any]) -> Generator[Outcome, None, None]:
+        """Gives each row's outcome, in any order, with the row's place in `rows` as its tag."""
+        with contextlib.closing(self._asker.ask_all(self._items(rows))) as outcomes:
+            for outcome in outcomes:
+                count_outcome(self._counts, outcome)
+                yield outcome
 
     def has_saved(self, row: Any) -> bool:
         """Whether an earlier run has paid for this row."""
@@ -217,22 +260,20 @@ class LocalPass:
             return False
         return self._index.has(self._step.prepare(self._asker.task, row)[0].key)
 
+    def _items(self, rows: Iterable[Any]) -> Iterator[WorkItem]:
+        items = self._prepared(rows)
+        if self._index:
+            items = _with_saved(items, self._step, self._asker.task, self._index)
+        return _sorted(items) if self._is_grouped else items
 
-def _items(rows: Iterable[Any], step: Step, task: Task, index: Index | None) -> Iterator[WorkItem]:
-    items = _prepared(rows, step, task)
-    if index:
-        items = _with_saved(items, step, task, index)
-    if not step.group_by_prefix:
-        return items
-    return _sorted(items)
-
-
-def _prepared(rows: Iterable[Any], step: Step, task: Task) -> Iterator[WorkItem]:
-    for place, row in enumerate(rows, 1):
-        item, prompt = step.prepare(task, row)
-        if step.group_by_prefix:
-            item.sort_key = sort_key(step, item, prompt, place)
-        yield item
+    def _prepared(self, rows: Iterable[Any]) -> Iterator[WorkItem]:
+        step, task = self._step, self._asker.task
+        for place, row in enumerate(rows):
+            item, prompt = step.prepare(task, row)
+            item.origin = place
+            if self._is_grouped:
+                item.sort_key = sort_key(step, item, prompt, place + 1)
+            yield item
 
 
 def _with_saved(

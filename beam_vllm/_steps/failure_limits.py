@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from beam_vllm._core import (
     Failure,
@@ -12,6 +12,7 @@ from beam_vllm._core import (
     as_python,
     brief,
     errors_spelled,
+    must_be,
     set_to,
     setting,
 )
@@ -20,7 +21,7 @@ _FIRST_ROWS = 100
 
 
 class Guard:
-    """One step's record in one process. It outlives DoFns, which runners drop and remake.
+    """Counts one step's failures in one process, and outlives the DoFns that runners remake.
 
     Rows are counted as they go in, because failures come out sooner than answers do.
     """
@@ -88,13 +89,37 @@ class _RunningRatio(_CountingGuard):
                 check_ratio((self._rows, self._failures, self._latest), self._most)
 
 
+class FailureLimit(NamedTuple):
+    """Says which failures stop a step while it is running. By default none do."""
+
+    first_rows: bool = False  # It stops if its first rows all fail.
+    running_ratio: float | None = None  # It stops once a larger share of its rows has failed.
+
+    @classmethod
+    def of(cls, max_failure_ratio: float | None, *, is_bounded: bool) -> "FailureLimit":
+        """Returns the limit for that setting. A bounded input's ratio is checked at its end."""
+        if max_failure_ratio is None:
+            return cls(first_rows=True)
+        return cls(running_ratio=None if is_bounded else max_failure_ratio)
+
+    def guard(self) -> Guard:
+        if self.running_ratio is not None:
+            return _RunningRatio(self.running_ratio)
+        return _FirstRows() if self.first_rows else Guard()
+
+    def shared_guard(self, step_id: str) -> Guard:
+        """Returns the one guard that all of a step's threads in this process use."""
+        return _guards.setdefault(step_id, self.guard())
+
+
 _guards: dict[str, Guard] = {}
 
 
-def guard_of(step_id: str, max_failure_ratio: float | None, is_bounded: bool) -> Guard:
-    if max_failure_ratio is None:
-        return _guards.setdefault(step_id, _FirstRows())
-    return Guard() if is_bounded else _guards.setdefault(step_id, _RunningRatio(max_failure_ratio))
+def checked_ratio(ratio: Any) -> float | None:
+    """Returns a valid `max_failure_ratio`, and raises for any other."""
+    if ratio is not None and not (isinstance(ratio, int | float) and 0 <= ratio <= 1):
+        raise must_be("max_failure_ratio", "from 0 to 1", ratio)
+    return ratio
 
 
 _Count = tuple[int, int, str]  # Rows, failures, and one of them in words.

@@ -11,9 +11,9 @@ from typing import Any, Protocol
 from beam_vllm._core import (
     ConfigError,
     Failure,
+    JobRow,
     Readers,
     Record,
-    Row,
     RowFault,
     Spelling,
     as_python,
@@ -36,14 +36,20 @@ from beam_vllm.engines import Endpoint
 class Recorder(Protocol):
     """Makes a table job's record of each row."""
 
-    def answered(self, element: Any, inference: Any, paid_tokens: tuple[int, int]) -> Record:
+    @property
+    def name(self) -> str:
+        """What the records say gave their answers."""
+
+    def answered(self, item: JobRow, inference: Any) -> Record:
         """Raises RowFault if the answer does not fit the table."""
 
-    def failed(self, failure: Failure, paid_tokens: tuple[int, int]) -> Record: ...
+    def failed(self, item: JobRow, failure: Failure) -> Record: ...
 
 
 @dataclass(frozen=True)
 class Step:
+    """One model's pass over rows: what is asked, and where the answers are saved."""
+
     model: ModelSpec
     _: KW_ONLY
     request_fn: Callable[[Any], Any] | None = None
@@ -51,10 +57,8 @@ class Step:
     inference_args: Mapping[str, Any] | None = None
     program: Program | None = None
     checkpoint_dir: str | None = None
-    max_failure_ratio: float | None = None
     group_by_prefix: bool = False
     gather_seconds: float | None = None
-    is_bounded: bool = True
     needs_trial: bool = False  # Rows go one at a time, until one has been answered and recorded.
     spelling: Spelling = as_python
     recorder: Recorder | None = None  # With one, each row comes out as a `Record`.
@@ -72,7 +76,7 @@ class Step:
             return LoadedModel(self.model).task(self.inference_args)
 
     def settings(self, task: Task) -> dict[str, str]:
-        """A digest of each, by which a rerun can say why saved answers do not fit it."""
+        """Returns a digest of each setting, by which a rerun can say why answers do not fit."""
         is_remote = isinstance(self.model.engine, Endpoint)
         identity = identity_of(self.model, (self.inference_args or {}).get("adapter"), self.id)
         notes = {
@@ -86,16 +90,16 @@ class Step:
         }
 
     def prepare(self, task: Task, element: Any) -> tuple[WorkItem, Any]:
-        """Also gives the plain prompt, if there is one."""
-        keyed = self.checkpoint_dir is not None
-        # So that each of a row's samples keeps its own answer.
-        sample = (
-            f"+{element.sample}" if keyed and isinstance(element, Row) and element.sample else ""
-        )
-        respelling = self.first_paths.respelling(element) if keyed else None
+        """Returns a row's request with its keys, and the plain prompt if there is one."""
+        keyed, given, sample = self.checkpoint_dir is not None, element, ""
+        if isinstance(element, JobRow):
+            given = element.element if element.sample is None else element.row
+            # The suffix gives each of a row's samples an answer of its own.
+            sample = f"+{element.sample}" if keyed and element.sample else ""
+        respelling = self.first_paths.respelling(given) if keyed else None
 
         if self.program and not self.request_fn:
-            first = self.first_paths.row(element)
+            first = self.first_paths.row(given)
             names = (element_key(first) + sample, owner_of(first)) if keyed else ("", "")
             return WorkItem(element, None, *names, respelling=respelling), None
         try:
@@ -116,21 +120,18 @@ class Step:
         has_own_answer = self.program or not prepared.deterministic
         owner = ""
         if keyed and (has_own_answer or prepared.may_have_samples):
-            owner = owner_of(self.first_paths.row(element))
+            owner = owner_of(self.first_paths.row(given))
         prepared.owner = owner if has_own_answer else ""
         return WorkItem(element, prepared, prepared.key, owner, respelling=respelling), prompt
 
 
 def make_step(model: ModelSpec, **given: Any) -> Step:
-    """Checks `Generate`'s arguments, which are the step's fields."""
+    """Returns a step with these fields, once it has checked them."""
     step = Step(model := model.identified(), **given)
     if step.request_fn is not None and not callable(step.request_fn):
         raise must_be("request_fn", "a function", step.request_fn)
     if step.program is not None:
         check_program(step.program, needs_request=step.group_by_prefix and not step.request_fn)
-    ratio = step.max_failure_ratio
-    if ratio is not None and not (isinstance(ratio, int | float) and 0 <= ratio <= 1):
-        raise must_be("max_failure_ratio", "from 0 to 1", ratio)
     seconds("gather_seconds", step.gather_seconds)
     folder = None if step.checkpoint_dir is None else _folder(step.checkpoint_dir)
     model.task(step.inference_args).check_defaults()

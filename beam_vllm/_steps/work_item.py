@@ -28,7 +28,7 @@ class WorkItem:
     owner: str = ""  # What tells it from other rows with that key, if its answer is sampled.
     saved: Saved = field(default=Saved())
     is_repeat: bool = False  # An equal row goes just before it.
-    origin: Any = None  # Where a pipeline puts it back, after a sort or a shuffle.
+    origin: Any = None  # Where its runner puts it back, after a sort or a shuffle.
     sort_key: bytes = b""
     respelling: Respelling | None = None  # For the keys of a program's calls.
 

@@ -1,150 +1,188 @@
-"""What the whole job would take, from a sample of its rows."""
+"""What a whole job would take, from its plan run on a sample of its rows."""
 
+import collections
 import math
 import random
 import statistics
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from beam_vllm._core import Failure, Record, Row, RowFault, is_too_long
-from beam_vllm._io import Stats
-from beam_vllm._steps import LocalPass
-from beam_vllm._tables.ends.scan import Scan
-from beam_vllm._tables.job import TableJob, with_samples
+from beam_vllm._core import JobRow, Record, RowError, is_too_long, set_to, setting, spell
+from beam_vllm._tables.display import Display
+from beam_vllm._tables.ends.sink import Sink
+from beam_vllm._tables.ends.source import Source
+from beam_vllm._tables.local import run_plan
+from beam_vllm._tables.plan import Plan
+from beam_vllm._tables.report import Estimate, Range, Report, model_name, spread_lines
+from beam_vllm._tables.stages.base import Stage
 from beam_vllm._tasks import LoadedModel, Outcome
 
 _Z = 2  # Standard errors on each side: right about 19 times in 20.
 _FEW_ROWS = 100  # With fewer, skewed lengths make a range miss more often than that.
+_FEWEST_TIMES = 4
 _LEAST_TIME_ERROR = 0.05  # A machine's speed drifts, whatever the sample.
 _LEAST_ERROR_OF_BOUNDS = 0.25  # A batch or two are over soon, so they feel that drift more.
+_INDENT = 16
 
 
-class _Range(NamedTuple):
-    value: float
-    error: float
+def estimate(
+    plan: Plan, source: Source, sink: Sink, display: Display, count: int, price: float | None
+) -> Report:
+    """Asks about `count` rows, and returns a report with what all the rows would take.
 
-    def show(self, form: Any, scale: float = 1) -> str:
-        low, high = max(0, self.value - _Z * self.error), self.value + _Z * self.error
-        return f"{form(self.value * scale)} ({form(low * scale)} to {form(high * scale)})"
-
-
-class _Bounds(NamedTuple):
-    """For a figure that may lie anywhere between two ends."""
-
-    low: float
-    high: float
-
-    def show(self, form: Any, scale: float = 1) -> str:
-        return f"{form(self.low * scale)} to {form(self.high * scale)}"
-
-
-class _Answer(NamedTuple):
-    size: int  # The prompt's, in characters.
-    prompt_tokens: int
-    completion_tokens: int
-    problem: str | None
-    seconds: float | None  # When it came. None if the engine did not answer it in this run.
+    `price` is that of an hour on this machine.
+    """
+    sizes = np.asarray(source.scan.profile.sizes)
+    chosen = _choose(sizes, count)
+    with display.activity(lambda: "Reading the sample"):
+        drawn = [
+            (item, sizes[place]) for place, item in enumerate(source.read()) if place in chosen
+        ]
+    random.shuffle(drawn)
+    measured = _Measurements(plan, drawn, sizes, sink, price)
+    rows = [item for item, _ in drawn]
+    try:
+        report = run_plan(plan.on_a_sample(), rows, len(rows), sink, display, timer=measured.note)
+    except RowError as error:
+        error.result = error.result and measured.added_to(error.result)
+        raise
+    return measured.added_to(report)
 
 
-class Estimate:
-    """Draws `count` rows. Call `ask`, and then `lines`."""
+class _Measurements:
+    """Notes the tokens and the time of each answer, and works out the whole job's from them."""
 
     def __init__(
-        self, job: TableJob, items: Iterable[Row | Failure], scan: Scan, count: int
+        self,
+        plan: Plan,
+        drawn: Sequence[tuple[JobRow, int]],
+        sizes: Any,
+        sink: Sink,
+        price: float | None,
     ) -> None:
-        sizes = np.asarray(scan.profile.sizes)
-        chosen = _choose(sizes, count)
-        self._sample = {
-            row.position: (row, int(sizes[place]))
-            for place, item in enumerate(items)
-            if place in chosen and isinstance(item, Row)
-            for row in with_samples([item], job.settings.answers_per_row)
-        }
-        self._job, self._sizes = job, np.repeat(sizes, job.rows_for(1))
-        self._answers: list[_Answer] = []
+        self._plan, self._sink, self._price = plan, sink, price
+        self._size_at = {item.row.position: size for item, size in drawn}
+        every = np.repeat(sizes, plan.rows_for_each)
+        self._rows, self._sizes = len(every), every[every >= 0]
+        self._tokens: dict[tuple[int, int], Any] = collections.defaultdict(lambda: np.zeros(2))
+        self._times: dict[Stage, list[float]] = collections.defaultdict(list)
+        self._needing_engine = collections.Counter[Stage]()
 
-    def __len__(self) -> int:
-        return len(self._sample)
+    def note(self, stage: Stage, outcome: Outcome) -> None:
+        if outcome.attempts:
+            self._times[stage].append(time.monotonic())
+        self._needing_engine[stage] += bool(outcome.attempts or outcome.resumed or outcome.merged)
+        if stage.answers:
+            record, (read, written) = outcome.output, outcome.paid_tokens
+            self._tokens[record.position] += (
+                record.added.get("prompt_tokens") or read,
+                record.added.get("completion_tokens") or written,
+            )
 
-    def ask(self) -> Stats:
-        rows, stats = [row for row, _ in self._sample.values()], Stats()
-        if self._job.embedder and self._job.examples:
-            rows = list(self._job.embedder.prepared(rows))
-        random.shuffle(rows)
-
-        def note(outcome: Outcome) -> None:
-            stats.count(record := outcome.output)
-            prompt = record.added.get("prompt_tokens") or record.paid_tokens[0]
-            completion = record.added.get("completion_tokens") or record.paid_tokens[1]
-            seconds = time.monotonic() if outcome.attempts else None
-            size, problem = self._sample[record.position][1], _problem(record, outcome)
-            self._answers.append(_Answer(size, prompt, completion, problem, seconds))
-
-        # Rows are timed in the random order, as a sample shares too few prefixes to be grouped.
-        first = self._job.models[0]
-        local = LocalPass(replace(first.step, group_by_prefix=False), first.counts)
-        # Rows go one at a time until the engine has answered one. It has started by then, and the
-        # others are timed from that moment.
-        while rows and all(answer.seconds is None for answer in self._answers[-1:]):
-            local.answer([rows.pop()], note)
-        local.answer(rows, note)
-        return stats
-
-    def lines(self, price_per_hour: float | None) -> Iterator[str]:
-        answers, sizes = self._answers, self._sizes[self._sizes >= 0]
-        ranges = "ranges that hold about 19 times in 20"
-        if len(answers) < min(_FEW_ROWS, len(sizes)):
-            ranges = "rough ranges, as so few rows may hold none of the long answers"
-        yield f"Estimate from {len(answers):,} of {len(self._sizes):,} rows, with {ranges}:"
-        yield f"Rows:           {len(self._sizes):,}"
-        prompt_tokens = _total(answers, [a.prompt_tokens for a in answers], sizes)
-        answer_tokens = _total(answers, [a.completion_tokens for a in answers], sizes)
-        yield f"Prompt tokens:  {prompt_tokens.show('{:,.0f}'.format)}"
-        yield f"Answer tokens:  {answer_tokens.show('{:,.0f}'.format)}"
-        yield from self._time_lines(len(sizes), price_per_hour)
-        for problem in ("too long", "cut off", "invalid", "unsure", "failed otherwise"):
-            count = sum(answer.problem == problem for answer in answers)
-            if count or problem not in ("unsure", "failed otherwise"):
-                yield f"{problem.capitalize() + ':':15} {_share(count, len(answers), len(sizes))}"
-
-    def _time_lines(self, rows: int, price: float | None) -> Iterator[str]:
-        answers, times = self._answers, [a.seconds for a in self._answers if a.seconds is not None]
-        if len(times) < 4:
-            yield "Time:           not measured, as too few rows needed the engine"
-            return
-        window = LoadedModel(self._job.step.model).idle_client().window.full_size
-        share = statistics.fmean(a.prompt_tokens > 0 or a.seconds is not None for a in answers)
-        is_full = len(times) >= 2 * window
-        seconds = (
-            _seconds_when_full(times[1:], rows * share, window)
-            if is_full
-            else _bounds_of_seconds(times, rows * share, window)
+    def added_to(self, report: Report) -> Report:
+        """Returns the sample's report with the estimate, in figures and in words."""
+        records, copies = self._sink.records, self._plan.rows_for_each
+        positions = [record.position for record in records]
+        own_sizes = [self._size_at[file, place // copies] for file, place in positions]
+        read, written = np.array([self._tokens[position] for position in positions]).T
+        times = {stage: self._seconds_of(stage) for stage in +self._needing_engine}
+        price = self._price
+        first = next((stage for stage in times if stage.answers), None)
+        seconds = _sum([*filter(None, times.values())]) if first and times[first] else None
+        figures = Estimate(
+            self._rows,
+            _total(own_sizes, read, self._sizes),
+            _total(own_sizes, written, self._sizes),
+            seconds,
+            _scaled(seconds, price / 3600) if seconds and price is not None else None,
         )
-        yield f"Time:           {seconds.show(_duration)} on this machine, after the engine's start"
-        if not is_full and len(answers) < rows:
-            yield "                The sample was too small to keep the engine full."
-            yield "                The less it gains from larger batches, the nearer the high end."
-            if 2 * (enough := 3 * window) <= rows:
-                count = math.ceil(enough / self._job.rows_for(1))
-                yield f"                For one figure, try --estimate {count}."
-        if price is not None:
-            yield f"Cost:           {seconds.show(_money, price / 3600)} at {price:g} an hour"
+        lines = [*self._lines(figures, times), *spread_lines(report.details, _INDENT)]
+        text, notes = spell("\n".join(lines), self._plan.spelling), self._notes()
+        summary = [spell(note, self._plan.spelling) for note in notes]
+        return replace(report, estimate=figures, text=text, summary=summary)
+
+    def _seconds_of(self, stage: Stage) -> Range | None:
+        """Returns the time that a stage's model would take, or None if too few rows show it."""
+        times = self._times[stage]
+        if len(times) < _FEWEST_TIMES:
+            return None
+        rows = len(self._sizes) * self._needing_engine[stage] / len(self._sink.records)
+        if len(times) >= 2 * (window := _window_of(stage)):
+            return _seconds_when_full(times[1:], rows, window)
+        return _bounds_of_seconds(times, rows, window)
+
+    def _lines(self, figures: Estimate, times: dict[Stage, Range | None]) -> Iterator[str]:
+        records, readable = self._sink.records, len(self._sizes)
+        ranges = "ranges that hold about 19 times in 20"
+        if len(records) < min(_FEW_ROWS, readable):
+            ranges = "rough ranges, as so few rows may hold none of the long answers"
+        yield f"Estimate from {len(records):,} of {figures.rows:,} rows, with {ranges}:"
+        yield f"Rows:           {figures.rows:,}"
+        yield f"Prompt tokens:  {_show(figures.prompt_tokens, '{:,.0f}'.format)}"
+        yield f"Answer tokens:  {_show(figures.completion_tokens, '{:,.0f}'.format)}"
+        if figures.seconds:
+            yield from self._time_lines(figures.seconds, times)
+        else:
+            yield "Time:           not measured, as too few rows needed the engine"
+        if figures.cost:
+            yield f"Cost:           {_show(figures.cost, _money)} at {self._price:g} an hour"
+        problems = collections.Counter(map(_problem, records))
+        for problem in ("too long", "cut off", "invalid", "unsure", "failed otherwise"):
+            if (count := problems[problem]) or problem not in ("unsure", "failed otherwise"):
+                yield f"{problem.capitalize() + ':':15} {_share(count, len(records), readable)}"
+
+    def _time_lines(self, seconds: Range, times: dict[Stage, Range | None]) -> Iterator[str]:
+        indent, sampled, rows = " " * _INDENT, len(self._sink.records), len(self._sizes)
+        total = _show(seconds, _duration)
+        yield f"Time:           {total} on this machine, after the engine's start"
+        for stage, own in times.items() if len(times) > 1 else ():
+            assert stage.step
+            shown = _show(own, _duration) if own else "left out, as it got too few rows to time"
+            yield f"{indent}{model_name(stage.step)}: {shown}"
+        not_full = [stage for stage, own in times.items() if own and own.value is None]
+        if not_full and sampled < rows:
+            yield f"{indent}The sample was too small to keep the engine full."
+            yield f"{indent}The less it gains from larger batches, the nearer the high end."
+            enough = max(3 * _window_of(s) * sampled / self._needing_engine[s] for s in not_full)
+            if 2 * enough <= rows:
+                count = math.ceil(enough / self._plan.rows_for_each)
+                yield f"{indent}For one figure, try {set_to('estimate', count)}."
+
+    def _notes(self) -> Iterator[str]:
+        step = self._plan.first_step
+        if step.group_by_prefix:
+            yield (
+                "The real run groups its rows by prefix, which a sample cannot show. It should be "
+                "quicker."
+            )
+        for stage in (stage for stage in self._plan.stages if stage.needs_sample):
+            yield (
+                f"This is for the model on every row. What {setting(stage.name)} saves shows only "
+                "in the real run."
+            )
+        if step.checkpoint_dir:
+            yield f"The sample's answers are saved in {step.checkpoint_dir}, for the real run."
 
 
 def _choose(sizes: Any, count: int) -> set[int]:
-    """One row at random from each of `count` equal bands of prompt size, against skew."""
+    """Returns the place of one random row from each of `count` equal bands of prompt size."""
     order = np.argsort(sizes, kind="stable")[np.count_nonzero(sizes < 0) :]
     return {int(random.choice(band)) for band in np.array_split(order, min(count, len(order)))}
 
 
-def _problem(record: Record, outcome: Outcome) -> str | None:
-    fault = outcome.result if isinstance(outcome.result, RowFault) else None
-    was_long = record.added.get("truncated") or record.added.get("pieces", 1) > 1
+def _window_of(stage: Stage) -> int:
+    assert stage.step
+    return LoadedModel(stage.step.model).idle_client().window.full_size
+
+
+def _problem(record: Record) -> str | None:
+    fault = record.problem if record.status == "failed" else None
+    was_long = record.added.get("truncated") or (record.added.get("pieces") or 1) > 1
     if was_long or (fault and is_too_long(fault)):
         return "too long"
     if record.cut_off:
@@ -152,6 +190,26 @@ def _problem(record: Record, outcome: Outcome) -> str | None:
     if fault:
         return "invalid" if fault.kind == "invalid_output" else "failed otherwise"
     return "unsure" if record.status == "unsure" else None
+
+
+def _around(value: float, error: float) -> Range:
+    return Range(float(value), max(0.0, float(value - _Z * error)), float(value + _Z * error))
+
+
+def _sum(parts: Sequence[Range]) -> Range:
+    values = [part.value for part in parts if part.value is not None]
+    value = sum(values) if len(values) == len(parts) else None
+    return Range(value, sum(part.low for part in parts), sum(part.high for part in parts))
+
+
+def _scaled(figure: Range, factor: float) -> Range:
+    value = None if figure.value is None else figure.value * factor
+    return Range(value, figure.low * factor, figure.high * factor)
+
+
+def _show(figure: Range, form: Callable[[float], str]) -> str:
+    ends = f"{form(figure.low)} to {form(figure.high)}"
+    return ends if figure.value is None else f"{form(figure.value)} ({ends})"
 
 
 def _duration(seconds: float) -> str:
@@ -164,27 +222,30 @@ def _money(amount: float) -> str:
     return f"{amount:,.{places}f}"
 
 
-def _total(answers: list[_Answer], values: Sequence[int], sizes: Any) -> _Range:
-    """Every prompt's size is known, so only what does not follow from size is left to chance."""
-    own, count = np.array([answer.size for answer in answers], float), len(answers)
+def _total(own_sizes: Sequence[int], values: Sequence[int], sizes: Any) -> Range:
+    """Returns the total of a value over rows of all these `sizes`, from those of the sample.
+
+    Every prompt's size is known, so only what does not follow from size is left to chance.
+    """
+    own, count = np.array(own_sizes, float), len(values)
     slope, intercept = (
         np.polyfit(own, values, 1) if count > 2 and own.std() else (0, np.mean(values))
     )
     residuals = values - (intercept + slope * own)
     error = residuals.std() / math.sqrt(count) * math.sqrt(1 - count / len(sizes))
-    return _Range(max(0.0, intercept + slope * sizes.mean()) * len(sizes), error * len(sizes))
+    return _around(max(0.0, intercept + slope * sizes.mean()) * len(sizes), error * len(sizes))
 
 
-def _seconds_when_full(times: list[float], rows: float, window: int) -> _Range:
-    """The time for `rows`, at the pace after the engine has filled and before it runs empty."""
+def _seconds_when_full(times: list[float], rows: float, window: int) -> Range:
+    """Returns the time for `rows`, at the pace of the engine while it was full."""
     slots = window * 2 // 3
     steady = times[slots // 2 : len(times) - slots]
     seconds = rows * statistics.linear_regression(range(len(steady)), steady).slope
-    return _Range(seconds, seconds * max(1 / math.sqrt(len(steady)), _LEAST_TIME_ERROR))
+    return _around(seconds, seconds * max(1 / math.sqrt(len(steady)), _LEAST_TIME_ERROR))
 
 
-def _bounds_of_seconds(times: list[float], rows: float, window: int) -> _Bounds:
-    """The least and the most time for `rows`, from a sample that did not keep the engine full.
+def _bounds_of_seconds(times: list[float], rows: float, window: int) -> Range:
+    """Returns the bounds of the time for `rows`, from a sample that did not fill the engine.
 
     Such a sample is answered in a batch or two, so the gaps between its answers say nothing. At
     worst, the job goes at the sample's overall pace. At best, each request stays open no longer
@@ -195,11 +256,11 @@ def _bounds_of_seconds(times: list[float], rows: float, window: int) -> _Bounds:
     seconds_open = float(open_requests @ np.diff(times)) / count
     least, most = max(elapsed, seconds_open * rows / window), elapsed * rows / count
     margin = 1 + _Z * max(1 / math.sqrt(count), _LEAST_ERROR_OF_BOUNDS)
-    return _Bounds(least / margin, most * margin)
+    return Range(None, least / margin, most * margin)
 
 
 def _share(count: int, sample: int, total: int) -> str:
-    """Wilson's interval, which is sound for a count of 0 too."""
+    """Shows a share with Wilson's interval, which is sound for a count of 0 too."""
     share, spread = count / sample, _Z**2 / sample * (1 - sample / total)
     middle = (share + spread / 2) / (1 + spread)
     half = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)

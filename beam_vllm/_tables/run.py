@@ -1,42 +1,86 @@
 """`run`: the table job over rows in memory."""
 
-import contextlib
 import functools
 import hashlib
 import os
 import sys
 import tempfile
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar, Unpack, overload
 
 import cloudpickle
-from tqdm.auto import tqdm
 
-from beam_vllm._core import LOG, RowError, dropped_interrupts_resent, is_local
-from beam_vllm._io import Stats
-from beam_vllm._server import starting_activity
-from beam_vllm._tables.corrections import Corrections, unmarked_warning
-from beam_vllm._tables.ends.scan import Scan
-from beam_vllm._tables.job import TableJob, with_samples
-from beam_vllm._tables.question.columns import STUDENT
+from beam_vllm._core import LOG, RowError, dropped_interrupts_resent
+from beam_vllm._tables.corrections import unmarked_warning
+from beam_vllm._tables.display import Display
+from beam_vllm._tables.ends.sink import Sink
+from beam_vllm._tables.ends.source import Source
+from beam_vllm._tables.local import run_plan
+from beam_vllm._tables.plan import build_plan
 from beam_vllm._tables.question.requests import RequestBuilder
-from beam_vllm._tables.question.settings import TableSettings, takes_table_settings
-from beam_vllm._tables.values.frames import is_frame, rows_of, with_answers
-from beam_vllm._tasks import ModelSpec, digest, model_named
+from beam_vllm._tables.question.settings import TableKeywords, TableSettings, takes_table_settings
+from beam_vllm._tables.report import Report
+from beam_vllm._tasks import ModelLike, ModelSpec, digest, model_named
+
+
+class DataFrame(Protocol):
+    """A DataFrame of pandas or Polars, neither of which this library imports."""
+
+    @property
+    def columns(self) -> Any: ...
+
+    @property
+    def dtypes(self) -> Any: ...
+
+
+class ArrowTable(Protocol):
+    def to_pylist(self) -> Any: ...
+
+
+_Frame = TypeVar("_Frame", bound=DataFrame)
+
+
+@overload
+def run(
+    rows: _Frame,
+    handler: ModelLike,
+    *,
+    fallback: ModelLike | None = None,
+    corrections: Any = None,
+    **settings: Unpack[TableKeywords],
+) -> _Frame: ...
+
+
+@overload
+def run(
+    rows: Iterable[Any] | ArrowTable,
+    handler: ModelLike,
+    *,
+    fallback: ModelLike | None = None,
+    corrections: Any = None,
+    **settings: Unpack[TableKeywords],
+) -> list[dict[str, Any]]: ...
 
 
 @takes_table_settings
 @dropped_interrupts_resent()
 def run(
-    rows: Any, handler: Any, *, fallback: Any = None, corrections: Any = None, **settings: Any
+    rows: Any,
+    handler: ModelLike,
+    *,
+    fallback: ModelLike | None = None,
+    corrections: Any = None,
+    **settings: Unpack[TableKeywords],
 ) -> Any:
     """Asks a model about each row, and returns the rows with their answers, in input order.
 
     A failed row stays in its place, with `error_kind` and `error`. After an interrupt or an error,
     the same call resumes: in this process, or with a `checkpoint_dir` in any.
+
+    Example:
+        rated = run(reviews, "Qwen/Qwen3-8B", prompt="Praise? {review}", choices=["yes", "no"])
 
     Args:
         rows: Texts, dicts or `Request`s, a pandas or Polars DataFrame, an Arrow table or a Hugging
@@ -47,84 +91,54 @@ def run(
             dicts. They win over the model's. In a list of such tables, a later one wins.
     """
     model, given = model_named(handler, "run"), TableSettings.of("run", settings)
-    table, scan = rows_of(rows), Scan(RequestBuilder(model.task_class.name, given))
-    scan.read(table)
-    own_folder = None if given.checkpoint_dir is not None else _folder_for(model)
-    job = TableJob(
-        model,
-        replace(given, checkpoint_dir=own_folder) if own_folder else given,
-        scan=scan,
-        fallback=None if fallback is None else model_named(fallback, "fallback", like=model),
-    )
-    if (folder := job.step.checkpoint_dir) and is_local(folder):
-        # Nothing says who else may read rows that are in memory, so a new folder is private.
-        with contextlib.suppress(OSError):  # It exists, or else the first save says what is wrong.
-            os.makedirs(folder, 0o700)
-    items = list(with_samples(table, given.answers_per_row))
-    chain, to_ask = job.chain(), len(items)
-    if corrections is not None:
-        settled = Corrections(corrections, job, scan, items.copy)
-        chain = job.chain(corrections=settled)
-        to_ask -= len(settled.whole)
-    with _kept_until_finished(own_folder, job) if own_folder else contextlib.nullcontext():
-        with _progress_bar(job.models[0].counts, to_ask):
-            records = chain.collect(items)
-        stats = Stats.of(records, job.columns.layout)
-        if findings := job.models[0].findings:
-            print(*findings.lines(stats.sources[STUDENT], stats.rows), sep="\n", file=sys.stderr)
-        if count := stats.totals["unmarked_changes"]:
-            LOG.warning(unmarked_warning(count))
-        stats.all_rows = is_frame(rows) or bool(stats.first_problems)
-        result = with_answers(rows, records, stats, job.rows_for(1), job.about_answers())
-        try:
-            job.check_failures(stats.summary())
-        except RowError as error:
-            error.result = result
-            raise
-    return result
+    source = Source.of_table(rows, RequestBuilder(model.task_class.name, given))
+    second = None if fallback is None else model_named(fallback, "fallback", like=model)
+
+    def run_with(settings: TableSettings) -> Report:
+        with Sink(source) as sink:
+            plan = build_plan(
+                model, settings, source=source, sink=sink, fallback=second, corrections=corrections
+            )
+            return run_plan(plan, source.read(), source.size, sink, Display())
+
+    try:
+        return _table_of(run_resumably(model, given, run_with))
+    except RowError as error:
+        error.result = error.result and _table_of(error.result)
+        raise
+
+
+def _table_of(report: Report) -> Any:
+    """Returns a report's table, and says those things in the report that a caller must not miss."""
+    for lines in report.details["findings"].values():
+        for line in lines:
+            print(line, file=sys.stderr)
+    if count := report.details["unmarked_changes"]:
+        LOG.warning(unmarked_warning(count))
+    return report.table
+
+
+def run_resumably(
+    model: ModelSpec, settings: TableSettings, run_with: Callable[[TableSettings], Report]
+) -> Report:
+    """Runs a job with a checkpoint, which is one of this process's own if the settings name none.
+
+    It deletes this call's answers from such a checkpoint once the call succeeds, so that the next
+    call samples anew. It keeps those of interrupted calls.
+    """
+    if settings.checkpoint_dir is not None:
+        return run_with(settings)
+    recipe = hashlib.sha256(cloudpickle.dumps(model.engine)).hexdigest()
+    folder = Path(_private_folder(os.getpid()).name, digest([recipe, model.settings.model]))
+    earlier = {*folder.rglob("answers-*")}
+    report = run_with(replace(settings, checkpoint_dir=folder))
+    is_all_used = report.counters["used_saved_answers"] >= report.counters["saved_answers"]
+    for part in {*folder.rglob("answers-*")} - (set() if is_all_used else earlier):
+        part.unlink(missing_ok=True)
+    return report
 
 
 @functools.cache
 def _private_folder(_process: int) -> tempfile.TemporaryDirectory[str]:
-    """Only its owner can open it, and it goes when the process does."""
+    """Returns a folder that only its owner can open, and that goes when the process does."""
     return tempfile.TemporaryDirectory(prefix="beam-vllm-answers-", ignore_cleanup_errors=True)
-
-
-def _folder_for(model: ModelSpec) -> str:
-    """Where a call with no `checkpoint_dir` saves its answers, in case it is interrupted."""
-    recipe = hashlib.sha256(cloudpickle.dumps(model.engine)).hexdigest()
-    return os.path.join(_private_folder(os.getpid()).name, digest([recipe, model.settings.model]))
-
-
-@contextlib.contextmanager
-def _kept_until_finished(folder: str, job: TableJob) -> Iterator[None]:
-    """A finished call's answers go, so that the next one samples anew. Another call's stay."""
-    earlier = {*Path(folder).rglob("answers-*")}
-    yield
-    passes = [model.counts for model in job.models]
-    is_all_used = all(counts["used_saved_answers"] >= counts["saved_answers"] for counts in passes)
-    for part in {*Path(folder).rglob("answers-*")} - (set() if is_all_used else earlier):
-        part.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def _progress_bar(counts: Mapping[str, int], total: int) -> Iterator[None]:
-    def refresh() -> None:
-        activity = not done.is_set() and starting_activity()
-        bar.set_postfix_str(f"the engine is {activity}" if activity else "")
-        bar.update(counts["rows"] + counts["unasked_rows"] - bar.n)
-
-    def keep_refreshing() -> None:
-        while not done.wait(0.25 if is_watched else 30):  # A log keeps every state of the bar.
-            refresh()
-
-    is_watched = "ipykernel" in sys.modules or sys.stderr.isatty()
-    done, thread = threading.Event(), threading.Thread(target=keep_refreshing, daemon=True)
-    with tqdm(total=total, unit="row") as bar:
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
-            refresh()

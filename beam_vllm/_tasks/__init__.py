@@ -12,6 +12,7 @@ from beam_vllm._tasks.constraints import (
 from beam_vllm._tasks.grammars.spelling import as_the_model_writes
 from beam_vllm._tasks.model import (
     LoadedModel,
+    ModelLike,
     ModelSpec,
     make_model,
     model_named,

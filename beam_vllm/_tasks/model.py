@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import httpx2
 
@@ -101,6 +101,15 @@ class ModelSpec:
                 "workers can reach."
             ) from None
         return replace(self, settings=replace(self.settings, chat_template=template))
+
+
+class HasModel(Protocol):
+    """Any of this library's model handlers."""
+
+    model_spec: ModelSpec
+
+
+ModelLike = str | os.PathLike[str] | HasModel  # A model's name, its folder, or a handler.
 
 
 class LoadedModel:

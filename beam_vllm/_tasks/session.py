@@ -215,7 +215,8 @@ class Outcome:
     resumed: bool = False  # The checkpoint did.
     paid_tokens: tuple[int, int] = (0, 0)  # The prompt and answer tokens of this run.
     used_saved: int = 0  # How many of the checkpoint's answers it used up.
-    output: Any = None  # The row's result or `Failure`, once the asker has made it.
+    element: Any = None  # The row, which the asker fills in along with `output`.
+    output: Any = None  # The row's result, record or `Failure`.
 
 
 @dataclass(slots=True)

@@ -2,4 +2,4 @@
 
 from beam_vllm._tables.corrections.corrections import Corrections, unmarked_warning
 from beam_vllm._tables.corrections.file import Correction, read_corrections, write_with
-from beam_vllm._tables.corrections.review import Items, Settled
+from beam_vllm._tables.corrections.review import Settled

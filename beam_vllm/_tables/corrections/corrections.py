@@ -3,26 +3,32 @@
 from collections.abc import Sequence
 from typing import Any
 
-from beam_vllm._core import ConfigError, Json, Record, Row, RowFault, find_files, setting, to_json
+from beam_vllm._core import (
+    ConfigError,
+    JobRow,
+    Json,
+    Record,
+    RowFault,
+    find_files,
+    setting,
+    to_json,
+)
 from beam_vllm._io import CORRECTIONS_SUFFIX
 from beam_vllm._tables.corrections.file import Correction, read_corrections
 from beam_vllm._tables.corrections.finder import CorrectionFinder, Found
-from beam_vllm._tables.corrections.review import Items, Position, Review, Settled
-from beam_vllm._tables.ends.scan import Scan
-from beam_vllm._tables.job import TableJob
-from beam_vllm._tables.question.columns import CORRECTIONS
+from beam_vllm._tables.corrections.review import Position, Review, Settled
+from beam_vllm._tables.question.question import Question
 from beam_vllm._tables.values.given_tables import comparable, refuse_rows, tables_in
+from beam_vllm._tables.values.input_rows import InputRows
 
 
 class Corrections:
-    """A link of the chain. Building it checks every correction, and finds its rows.
+    """All the corrections of one question. Building it checks each, and finds its rows.
 
     Args:
         given: The tables of this run, if it has any. A later one wins.
-        items: Gives the input's rows, with one for each sample.
-        is_whole: Whether those are all the rows.
         stored: The corrections that the output has had so far.
-        migrated: Those that an earlier release kept in the job's records.
+        migrated: Those that come from an older format of the job's records.
 
     Attributes:
         new: What must be added to the stored ones.
@@ -33,15 +39,13 @@ class Corrections:
     def __init__(
         self,
         given: Any,
-        job: TableJob,
-        scan: Scan,
-        items: Items,
+        question: Question,
+        input_rows: InputRows,
         *,
-        is_whole: bool = True,
         stored: Sequence[Correction] = (),
         migrated: Sequence[Settled] = (),
     ) -> None:
-        if job.is_batch or job.columns.task in ("embeddings", "rerank"):
+        if question.is_batch or question.columns.task in ("embeddings", "rerank"):
             if given is not None:
                 raise ConfigError(
                     f"{setting('corrections')} needs answers that a person can write."
@@ -50,11 +54,12 @@ class Corrections:
                 f"{(stored or migrated)[0].place} corrects another job's answers. Give the output "
                 "another name."
             )
-        self._columns, self._form = job.columns, job.form
+        self._columns, self._form = question.columns, question.form
         self._unmarked: dict[Position, Json | None] = {}
         self._values: dict[Position, Json] = {}
         self.new: list[Correction] = []
-        finder = CorrectionFinder(job, scan, is_whole=is_whole)
+        has_student = bool(question.settings.student)
+        finder = CorrectionFinder(question, input_rows, with_cells=has_student)
         finder.add(stored, "stored")
         finder.add(migrated, "migrated")
         for source in () if given is None else tables_in(given, setting("corrections")):
@@ -62,13 +67,13 @@ class Corrections:
                 for path in find_files([name]):
                     finder.add(read_corrections(path), "given")
                 continue
-            review = Review(source, job, scan.column_names, items, is_whole=is_whole)
+            review = Review(source, question, input_rows)
             finder.add(review.settled, "given")
             self._unmarked |= review.unmarked
-        found = list(finder.found(items))
-        self._check(job, self._add_up(found))
+        found = list(finder.found())
+        self._check(question, self._add_up(found))
         self.whole = {at for at, values in self._values.items() if self._is_whole(values)}
-        rows = {row.position: row for *_, some in (found if job.student else ()) for row in some}
+        rows = {one.row.position: one.row for *_, some in found for one in some if has_student}
         self.lessons = [
             (rows[at], self._values[at]["answer"]) for at in sorted(self.whole & {*rows})
         ]
@@ -81,12 +86,13 @@ class Corrections:
         places: dict[Position, tuple[str, ...]] = {}
         before_given: dict[Position, Json | None] = {}
         for origin, correction, rows in found:
+            positions = [item.row.position for item in rows]
             if origin == "migrated":
-                if any(row.position in self._values for row in rows):
+                if any(at in self._values for at in positions):
                     continue  # An interrupted run has moved it already.
                 self.new.append(correction)
             is_whole = self._is_whole(correction.values)
-            for at in (row.position for row in rows):
+            for at in positions:
                 if origin == "given":
                     before_given.setdefault(at, self._values.get(at))
                 if is_whole or at not in self._values:
@@ -96,18 +102,18 @@ class Corrections:
         # The same command may be run again, so only what changes a row is stored.
         changed = {at for at, values in before_given.items() if values != self._values[at]}
         for origin, correction, rows in found:
-            if origin == "given" and any(row.position in changed for row in rows):
+            if origin == "given" and any(item.row.position in changed for item in rows):
                 self.new.append(correction)
         return places
 
-    def _check(self, job: TableJob, places: dict[Position, tuple[str, ...]]) -> None:
+    def _check(self, question: Question, places: dict[Position, tuple[str, ...]]) -> None:
         """Raises unless each row's values fit the job as it is now. Overruled ones need not."""
         problems: list[str] = []
         checked: dict[bytes, Json] = {}
         for at, values in self._values.items():
             try:
                 if (key := to_json(values)) not in checked:
-                    checked[key] = job.checked_correction(values)
+                    checked[key] = question.checked_correction(values)
                 self._values[at] = checked[key]
             except (ValueError, RowFault) as error:
                 problems.append(f"{' with '.join(places[at])}: {getattr(error, 'message', error)}")
@@ -122,33 +128,31 @@ class Corrections:
             merged["answer"] = self._form.merged(earlier["answer"], later["answer"])
         return merged
 
-    def settle(self, row: Row) -> Record | Row:
-        """Settles a row that needs no model."""
-        return self._record(row, row.earlier) if row.position in self.whole else row
+    def is_about(self, position: Position) -> bool:
+        """Whether a person has corrected the row at this position, or has it in a reviewed copy."""
+        return position in self._values or position in self._unmarked
 
-    def applied(self, record: Record) -> Record:
-        """Returns a row's last record with the person's values in it."""
-        if record.answered_by == CORRECTIONS:
-            return record
-        if (values := self._values.get(record.position)) is None:
-            is_unmarked = record.position in self._unmarked
-            return (
-                record._replace(differs_from_copy=self._differs(record)) if is_unmarked else record
-            )
+    def applied(self, item: JobRow, record: Record | None) -> Record:
+        """Returns a row's last record with the person's values in it.
+
+        Only a row that is corrected as a whole may have no record.
+        """
+        position = item.row.position
+        if record is None or position in self.whole:
+            return self._record(item, record)
+        if (values := self._values.get(position)) is None:
+            return record._replace(differs_from_copy=self._differs(record))
         if record.answer is None:
             # Nothing says which fields a program would have given, so the person's must do.
             can_stand = self._form.is_open and "answer" in values
-            return self._record(record.element, None) if can_stand else record
-        if record.position in self.whole:
-            return self._record(record.element, record)
+            return self._record(item, None) if can_stand else record
         answer = self._merged(record.answer, values)
         paths = self._form.values_of(values["answer"]) if "answer" in values else ()
-        corrected = self._columns.corrected(record.element, answer, paths)
-        return corrected._replace(paid_tokens=record.paid_tokens, replaced=_detached(record))
+        return self._columns.corrected(item, answer, paths)._replace(replaced=_detached(record))
 
-    def _record(self, row: Row, own: Record | None) -> Record:
-        values = self._merged({"answer": None}, self._values[row.position])
-        record = self._columns.corrected(row, values)
+    def _record(self, item: JobRow, own: Record | None) -> Record:
+        values = self._merged({"answer": None}, self._values[item.row.position])
+        record = self._columns.corrected(item, values)
         return record._replace(replaced=_detached(own) if own and own.answer else None)
 
     def _differs(self, record: Record) -> bool:

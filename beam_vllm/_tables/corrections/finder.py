@@ -4,17 +4,16 @@ import bisect
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from beam_vllm._core import LOG, Row, columns_like, jsonable
-from beam_vllm._steps import FirstPaths
+from beam_vllm._core import LOG, JobRow, columns_like, jsonable
 from beam_vllm._tables.corrections.file import Correction
-from beam_vllm._tables.corrections.review import Items, Settled
+from beam_vllm._tables.corrections.review import Settled
 from beam_vllm._tables.corrections.search import RowSearch
-from beam_vllm._tables.ends.scan import Scan
-from beam_vllm._tables.job import TableJob
-from beam_vllm._tables.question.templates import parents_of
+from beam_vllm._tables.question.question import Question
+from beam_vllm._tables.values.cells import parents_of
+from beam_vllm._tables.values.input_rows import InputRows
 
 Origin = Literal["stored", "migrated", "given"]
-Found = tuple[Origin, Correction, list[Row]]
+Found = tuple[Origin, Correction, list[JobRow]]
 
 
 class _Search(NamedTuple):
@@ -22,8 +21,8 @@ class _Search(NamedTuple):
 
     origin: Origin
     correction: Correction
-    rows: list[Row]  # Those with its cells, as far as the input still has their columns.
-    asking_the_same: list[Row]  # Those that share with it the cells that the prompt reads.
+    rows: list[JobRow]  # Those with its cells, as far as the input still has their columns.
+    asking_the_same: list[JobRow]  # Those that share with it the cells that the prompt reads.
     is_intact: bool  # The input still has all its columns.
     settled: Settled | None = None  # What it was made from, if it is new.
 
@@ -31,11 +30,13 @@ class _Search(NamedTuple):
 class CorrectionFinder:
     """Finds the rows of all the corrections in one pass over the input."""
 
-    def __init__(self, job: TableJob, scan: Scan, *, is_whole: bool) -> None:
-        self._columns, self._is_whole = scan.column_names, is_whole
-        self._first_paths: FirstPaths = scan.first_paths
-        self._search, self._needs_rows = RowSearch(scan.first_paths), bool(job.student)
-        fields = job.builder.question_fields(self._columns)
+    def __init__(self, question: Question, input_rows: InputRows, *, with_cells: bool) -> None:
+        """Unless `with_cells`, the rows that are found have only their positions."""
+        self._input_rows, self._needs_rows = input_rows, with_cells
+        self._columns, self._is_whole = input_rows.columns, input_rows.is_whole
+        self._first_paths = input_rows.first_paths
+        self._search = RowSearch(input_rows.first_paths)
+        fields = question.fields(self._columns)
         named = (one for field in fields for one in (field, *parents_of(field)))
         self._asked = {column for name in named for column in columns_like(name, self._columns)}
         self._searches: list[_Search] = []
@@ -48,12 +49,12 @@ class CorrectionFinder:
                 self._searches.append(self._search_for(one, origin))
                 continue
             # The cells that the prompt reads are kept too, since the answer is about those.
-            cells = self._first_paths.row(one.row)
+            cells = self._first_paths.row(one.item.row)
             names = [name for name in self._columns if name in self._asked or name in one.columns]
             correction = Correction(
                 {name: jsonable(dict.get(cells, name)) for name in names},
                 one.values,
-                one.row.sample if one.by_sample else None,
+                one.item.sample if one.by_sample else None,
                 place=one.place,
             )
             search = self._search_for(correction, origin)._replace(settled=one)
@@ -62,7 +63,7 @@ class CorrectionFinder:
             seen.add(id(search.rows))
 
     def _search_for(self, correction: Correction, origin: Origin) -> _Search:
-        def rows_with(names: Collection[str], sample: int | None) -> list[Row]:
+        def rows_with(names: Collection[str], sample: int | None) -> list[JobRow]:
             cells = {name: correction.cells[name] for name in names}
             return (
                 self._search.rows_with(cells, sample, with_cells=self._needs_rows) if names else []
@@ -79,9 +80,9 @@ class CorrectionFinder:
             is_intact,
         )
 
-    def found(self, items: Items) -> Iterator[Found]:
+    def found(self) -> Iterator[Found]:
         """Gives each correction that has rows in the input, in the order in which they came."""
-        self._search.run(items())
+        self._search.run(self._input_rows)
         unused = []
         for search in self._searches:
             correction = self._completed(search) if search.settled else search.correction
@@ -103,11 +104,11 @@ class CorrectionFinder:
         )
         if search.settled.is_for_equal_rows or len(search.rows) == 1:
             return correction
-        at = search.settled.row.position
-        repeat = bisect.bisect_left(search.rows, at, key=lambda row: row.position)
+        at = search.settled.item.row.position
+        repeat = bisect.bisect_left(search.rows, at, key=lambda item: item.row.position)
         return correction._replace(repeat=repeat)
 
-    def _rows_of(self, correction: Correction, search: _Search) -> list[Row]:
+    def _rows_of(self, correction: Correction, search: _Search) -> list[JobRow]:
         """Returns the rows with its cells, or else the one row that it must have been for."""
         rows, repeat = search.rows, correction.repeat
         if rows and (search.is_intact or self._is_one_row(rows)):
@@ -116,6 +117,6 @@ class CorrectionFinder:
         return rows if correction.is_unique and self._is_whole and self._is_one_row(rows) else []
 
     @staticmethod
-    def _is_one_row(rows: Sequence[Row]) -> bool:
+    def _is_one_row(rows: Sequence[JobRow]) -> bool:
         """Whether these are one row of the input, or the samples of one."""
         return bool(rows) and len(rows) == (rows[-1].sample or 0) - (rows[0].sample or 0) + 1

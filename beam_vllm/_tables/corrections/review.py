@@ -1,12 +1,12 @@
 """Reads a table of corrections, and finds the input's rows that its settled rows are about."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from beam_vllm._core import (
     LOG,
     ConfigError,
-    Failure,
+    JobRow,
     Json,
     Row,
     RowFault,
@@ -16,7 +16,7 @@ from beam_vllm._core import (
     setting,
 )
 from beam_vllm._tables.corrections.search import RowSearch, why_unmatched
-from beam_vllm._tables.job import TableJob
+from beam_vllm._tables.question.question import Question
 from beam_vllm._tables.values.answer_form import AnswerForm, AnswerReader, Path
 from beam_vllm._tables.values.given_tables import (
     GivenTable,
@@ -26,16 +26,16 @@ from beam_vllm._tables.values.given_tables import (
     refuse_rows,
     shared_columns,
 )
+from beam_vllm._tables.values.input_rows import InputRows
 from beam_vllm._tables.values.typed_values import is_blank
 
-Items = Callable[[], Iterable[Row | Failure]]
 Position = tuple[int, int]
 
 
 class Settled(NamedTuple):
     """An input row, and the answer that a person gave it."""
 
-    row: Row
+    item: JobRow
     values: Json  # As a `Correction` has them.
     columns: Sequence[str]  # Those by which the person named the row.
     by_sample: bool
@@ -56,26 +56,18 @@ class Review:
 
     Args:
         source: The table, and what messages call it.
-        columns: The input's.
-        is_whole: Whether `items` gives all the rows, so that every settled row must match one.
+        input_rows: If they are the whole input, every settled row must match one of them.
 
     Attributes:
         settled: The rows that the table settles.
         unmarked: What it has for its other rows, if it has marks. It is None where unreadable.
     """
 
-    def __init__(
-        self,
-        source: tuple[Any, str],
-        job: TableJob,
-        columns: Sequence[str],
-        items: Items,
-        *,
-        is_whole: bool,
-    ) -> None:
-        self._job, self._columns, form = job, columns, job.form
+    def __init__(self, source: tuple[Any, str], question: Question, input_rows: InputRows) -> None:
+        columns, form = input_rows.columns, question.form
+        self._question, self._columns = question, columns
         header_has = columns if form.is_open else [*form.names(columns).values(), "vote"]
-        self._table = GivenTable(*source, one_of=header_has, flags=job.read_settings)
+        self._table = GivenTable(*source, one_of=header_has, flags=input_rows.read_settings)
         self._shared = shared_columns(columns, self._table.columns)
         self.settled: list[Settled] = []
         self.unmarked: dict[Position, Json | None] = {}
@@ -89,15 +81,15 @@ class Review:
             )
         self._find_columns(form)
         problems: list[str] = []
-        search, groups = RowSearch(), dict[int, tuple[list[_Line], list[Row]]]()
+        search, groups = RowSearch(), dict[int, tuple[list[_Line], list[JobRow]]]()
         for line, rows in self._lines(search, problems):
             groups.setdefault(id(rows), ([], rows))[0].append(line)
-        search.run(items())
+        search.run(input_rows)
         for lines, rows in groups.values():
             problems += self._pair(lines, rows) if rows else ()
         lost = [one for lines, rows in groups.values() for one in lines if one.cells and not rows]
-        if lost and is_whole:
-            reasons = why_unmatched([line.cells or {} for line in lost], items())
+        if lost and input_rows.is_whole:
+            reasons = why_unmatched([line.cells or {} for line in lost], input_rows)
             for line, reason in zip(lost, reasons, strict=True):
                 problems.append(f"{line.place} matches no row of the input: {reason}")
         refuse_rows(self._table.name, problems)
@@ -119,9 +111,11 @@ class Review:
 
         def column_for(key: str) -> str | None:
             taken = [*self._columns, *names.values()]
-            name = free_names([key], taken, self._job.form.answer_column)[key]
+            name = free_names([key], taken, self._question.form.answer_column)[key]
             return (
-                shared_columns([name], others).get(name) if key in self._job.columns.types else None
+                shared_columns([name], others).get(name)
+                if key in self._question.columns.types
+                else None
             )
 
         self._sample, self._vote = column_for("sample"), column_for("vote")
@@ -137,7 +131,7 @@ class Review:
 
     def _fields_of_a_program(self, others: Sequence[str]) -> dict[Path, str]:
         """With no schema to name the fields, each column that is not otherwise ours is one."""
-        prefix = self._job.form.answer_column
+        prefix = self._question.form.answer_column
         ours = [self._sample, self._table.mark_column(self._shared.values())]
         fields = {name.removeprefix(f"{prefix}_" if prefix else ""): name for name in others}
         return {
@@ -146,7 +140,9 @@ class Review:
             if not (name in ours or is_output_column(name) or numbered("error", [field]))
         }
 
-    def _lines(self, search: RowSearch, problems: list[str]) -> Iterator[tuple[_Line, list[Row]]]:
+    def _lines(
+        self, search: RowSearch, problems: list[str]
+    ) -> Iterator[tuple[_Line, list[JobRow]]]:
         """Gives each row that says something, and the list that its input rows will be in."""
         for row in self._table.rows():
             is_filled = self._reader.has_answer(row) or not is_blank(row.get(self._vote or ""))
@@ -158,7 +154,7 @@ class Review:
             try:
                 values = self._values(row) if is_filled or is_settled else {}
                 if is_settled:
-                    self._job.checked_correction(values)
+                    self._question.checked_correction(values)
             except (ValueError, RowFault) as error:
                 values = None
                 problems += [f"{place}: {getattr(error, 'message', error)}"] * is_settled
@@ -175,7 +171,7 @@ class Review:
     def _spelling(self, cells: Json) -> tuple[str, ...]:
         return tuple(cell_text(cells.get(name)).strip() for name in self._shared)
 
-    def _pair(self, lines: list[_Line], rows: list[Row]) -> Iterator[str]:
+    def _pair(self, lines: list[_Line], rows: list[JobRow]) -> Iterator[str]:
         """Settles the rows that share their cells with these lines, and gives any problems."""
         settled = [line for line in lines if line.cells and line.values is not None]
         differing = [
@@ -184,22 +180,22 @@ class Review:
         if settled and not differing and (len(rows) == 1 or all(line.cells for line in lines)):
             # The ids 1.1 and 1.10 compare equal, so a row that is spelled as in the table wins.
             spellings = {self._spelling(line.cells or {}) for line in settled}
-            exact = [row for row in rows if self._spelling(row) in spellings] or rows
+            exact = [one for one in rows if self._spelling(one.row) in spellings] or rows
             line, is_for_all = settled[0], len(exact) == len(rows)
             by_sample = self._sample is not None or not is_for_all
-            for row in exact:
+            for item in exact:
                 values, columns = line.values or {}, [*self._shared]
                 self.settled.append(
-                    Settled(row, values, columns, by_sample, is_for_all, line.place)
+                    Settled(item, values, columns, by_sample, is_for_all, line.place)
                 )
         elif not settled or (self._has_marks and len(lines) == len(rows)):
             # In a copy of the output, equal rows stand in the input's order.
-            for line, row in zip(lines, rows, strict=False):
+            for line, item in zip(lines, rows, strict=False):
                 if line.cells:
-                    one = Settled(row, line.values or {}, self._columns, True, False, line.place)
+                    one = Settled(item, line.values or {}, self._columns, True, False, line.place)
                     self.settled.append(one)
                 elif line.values != {}:
-                    self.unmarked[row.position] = line.values
+                    self.unmarked[item.row.position] = line.values
         elif differing:
             yield from (f"{line.place} contradicts {settled[0].place}." for line in differing)
         else:

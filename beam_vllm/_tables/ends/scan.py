@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from beam_vllm._core import LOG, Failure, Json, Row, cell_text, set_to, setting, to_json
+from beam_vllm._core import LOG, JobRow, Json, Row, cell_text, set_to, setting, to_json
 from beam_vllm._steps import FirstPaths
 from beam_vllm._tables.question.batch import RepeatedIds, is_batch
 from beam_vllm._tables.question.requests import RequestBuilder
-from beam_vllm._tables.question.templates import look_up
+from beam_vllm._tables.values.cells import look_up
 from beam_vllm._tasks import Task, control_tokens
 
 _FIRST_BLOCK_BYTES = 128
@@ -25,7 +25,12 @@ _WORTH_GROUPING = 0.2
 
 
 class Scan:
-    """`columns` has those of each file that has rows. Rows in memory have the file ""."""
+    """Reads the rows once, and notes what a job must know before it starts.
+
+    Attributes:
+        columns: Those of each file that has rows. Rows in memory have the file "".
+        is_whole: Whether it reads all the job's rows, and not only the input's start.
+    """
 
     def __init__(
         self,
@@ -36,34 +41,36 @@ class Scan:
     ) -> None:
         self.first_paths = first_paths or FirstPaths()
         self.builder, self.profile = builder, PromptProfile(builder)
-        self.is_whole = is_whole  # Otherwise it reads only the input's start.
+        self.is_whole = is_whole
         self.columns: dict[str, dict[str, Any]] = {}
         self.first_row: Row | None = None
         self.first_problem: str | None = None
         self.total = self.unreadable = 0
 
-    def read(self, items: Iterable[Row | Failure]) -> None:
-        """Raises unless every file has the columns that are needed."""
+    def read(self, items: Iterable[JobRow]) -> None:
+        """Takes in the rows, and raises unless every file has the columns that are needed."""
         builder, ids = self.builder, RepeatedIds()
         hidden: dict[str, dict[str, None]] = collections.defaultdict(dict)
         for item in items:
             self.total += 1
-            if isinstance(item, Failure):
+            if item.unreadable:
                 self.unreadable += 1
-                self.first_problem = self.first_problem or item.message
+                self.first_problem = self.first_problem or item.unreadable.message
                 self.profile.add_failed()
                 continue
+            row = item.row
             if self.first_row is None:
-                self.first_row = item
-                builder.check_first_row(item)
-            self.columns.setdefault(item.file, {}).update(dict.fromkeys(item))
-            found = hidden[item.file]
+                self.first_row = row
+                builder.check_first_row(row)
+            self.columns.setdefault(row.file, {}).update(dict.fromkeys(row))
+            found = hidden[row.file]
             found.update(dict.fromkeys(builder.hidden_fields_in(item, found)))
-            if self._is_batch_line(item):
-                ids.add(item)
-                self.profile.add_body(item["body"])
+            if self._is_batch_line(row):
+                ids.add(row)
+                self.profile.add_body(row["body"])
             else:
-                self.profile.add(self.first_paths.row(item))
+                first = self.first_paths.row(row)
+                self.profile.add(item if first is row else item._replace(row=first))
         for path, columns in () if self.is_batch else self.columns.items():
             builder.check(list(columns | hidden[path]), path or "the input")
 
@@ -79,9 +86,7 @@ class Scan:
         return self.builder.prompt is None and bool(row.file) and is_batch(row)
 
 
-def random_sample(
-    items: Iterable[Row | Failure], count: int, seed: int
-) -> tuple[list[Row | Failure], int]:
+def random_sample(items: Iterable[JobRow], count: int, seed: int) -> tuple[list[JobRow], int]:
     """Returns a sample in input order, and how many rows it was drawn from.
 
     A row's place decides, so every run with one seed takes the same rows.
@@ -119,6 +124,8 @@ class _Repeats:
 
 
 class PromptProfile:
+    """The sizes of the prompts, and how much of them repeats."""
+
     def __init__(self, builder: RequestBuilder) -> None:
         self.sizes = array.array("i")  # Each row's prompt in bytes, or -1 if it cannot be read.
         self._builder, self._hashes, self._bytes = builder, array.array("q"), 0
@@ -128,17 +135,17 @@ class PromptProfile:
         self._cells = {name: _Repeats() for name in later_fields}
         self.has_own_settings = False
 
-    def add(self, row: Row) -> None:
-        request = self._builder.unchecked(self._builder.as_stored(row) or row)
+    def add(self, item: JobRow) -> None:
+        request = self._builder.unchecked(self._builder.as_stored(item) or item)
         if request is None:
             return self.sizes.append(0)
         self._add_prompt(control_tokens.unmarked(to_json([request.prompt, request.choices])))
         for name, repeats in self._cells.items():
-            text = cell_text(look_up(row, name))
+            text = cell_text(look_up(item.row, name))
             repeats.add(hash(text), len(text), len(self._hashes))
 
     def add_body(self, body: Json) -> None:
-        """For a line of a batch file."""
+        """Adds a line of a batch file."""
         self.has_own_settings = True
         self._add_prompt(to_json(body.get("messages") or body.get("prompt") or body.get("input")))
 
@@ -160,11 +167,11 @@ class PromptProfile:
         return len(self._hashes) - len(np.unique(self._hashes))
 
     def saving_by_grouping(self) -> float:
-        """At most, as a share of what the engine would otherwise read."""
+        """Returns the most that grouping saves, as a share of what the engine would read."""
         return min(1, self._prefixes.far / max(1, self._bytes - self._prefixes.near))
 
     def saving_by_reordering(self) -> tuple[float, str]:
-        """What moving one field to the template's start would save beyond that, and the field."""
+        """Returns what moving one field to the template's start would save too, and the field."""
         shared = self._prefixes.near + self._prefixes.far
         gains = [
             ((cells.near + cells.far - shared) / max(1, self._bytes - shared), name)

@@ -9,14 +9,15 @@ from typing import Any
 
 from beam_vllm._core import beside, exists, is_local, read_bytes
 
+RECORD_VERSION = 2
 RECORD_SUFFIX, RECORDS_SUFFIX = ".job.json", ".records.zst"
 
 
 @dataclass
 class JobRecord:
-    """Paths are relative to the record, so that a folder can be moved."""
+    """What is known of the run that wrote an output. Its paths are relative to the record."""
 
-    version: int = 1  # Version 1 has the fields down to `prompts`, and no file of records.
+    version: int = 1  # A record that names none is of the first.
     files: dict[str, list[str]] = field(default_factory=dict)  # What each may hold, as checksums.
     inputs: list[str] = field(default_factory=list)
     settings: dict[str, str] = field(default_factory=dict)  # Those of the last run.
@@ -38,7 +39,7 @@ class JobRecord:
 
     @classmethod
     def read(cls, path: str) -> "JobRecord":
-        """One that is missing or damaged claims no file."""
+        """Returns an empty record if the file is missing or damaged."""
         with contextlib.suppress(ValueError, TypeError, AttributeError):
             given = json.loads(read_bytes(path)) if exists(path) else {}
             known = {one.name for one in dataclasses.fields(cls)}
@@ -46,7 +47,7 @@ class JobRecord:
         return cls()
 
     def paths(self, record_path: str) -> list[str]:
-        """Those of the files that the job made."""
+        """Returns the paths of the files that the job made."""
         return [from_record(name, record_path) for name in self.files]
 
 
@@ -56,7 +57,7 @@ def hidden_beside(output: str, suffix: str) -> str:
 
 
 def for_record(path: str, record_path: str) -> str:
-    """The name under which a record knows a path, however that path is spelled."""
+    """Returns the name under which a record knows a path, however that path is spelled."""
     folder, path = os.path.dirname(resolved(record_path)), resolved(path)
     return os.path.relpath(path, folder) if is_local(path) and is_local(folder) else path
 

@@ -1,23 +1,36 @@
-"""Brings in what earlier releases stored in other ways. Each is read once, and never again."""
+"""All that is particular to the job records and the outputs of earlier releases.
+
+docs/checkpoints.md describes each format, and tests/data holds a sample of each.
+"""
 
 import contextlib
 import json
+import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 
 from beam_vllm._client import decode
-from beam_vllm._core import FIELD, ConfigError, Failure, Json, Record, Row, jsonable, to_json
+from beam_vllm._core import (
+    FIELD,
+    ConfigError,
+    Failure,
+    Json,
+    Record,
+    Row,
+    is_local,
+    jsonable,
+    to_json,
+)
 from beam_vllm._io import Destination, ReadSettings, read_file
-from beam_vllm._steps import FirstPaths, temporary_file_errors
+from beam_vllm._steps import read_part, temporary_file_errors
 from beam_vllm._tables.corrections import Settled
-from beam_vllm._tables.job import TableJob
-from beam_vllm._tables.memory.job_record import JobRecord
+from beam_vllm._tables.memory.job_record import RECORD_VERSION, JobRecord
+from beam_vllm._tables.memory.kept import KeptAnswers
 from beam_vllm._tables.memory.records import (
-    KeptAnswers,
     Records,
     RowKeys,
     Run,
@@ -26,7 +39,9 @@ from beam_vllm._tables.memory.records import (
     row_digest,
 )
 from beam_vllm._tables.question.columns import CORRECTIONS
+from beam_vllm._tables.question.question import Question
 from beam_vllm._tables.values.answer_form import nested
+from beam_vllm._tables.values.input_rows import InputRows
 from beam_vllm._tables.values.schema_types import (
     TYPES_WRITTEN_AS_TEXT,
     allows_null,
@@ -38,16 +53,60 @@ _HOW_TO_EDIT = "a run with the earlier settings moves it to a file that you can 
 _TEXTS = ("finish_reason", "reasoning", "answered_by", "vote")
 
 
+def upgraded(record: JobRecord) -> JobRecord:
+    """Returns a job's record without the empty checksums that a bucket's files once got."""
+    files = {name: [] if "" in sums else sums for name, sums in record.files.items()}
+    return replace(record, files=files)
+
+
+def has_records_file(record: JobRecord) -> bool:
+    """Whether the run that wrote this record also wrote a file of records."""
+    return record.version >= RECORD_VERSION
+
+
+def lacks_spellings(record: JobRecord) -> bool:
+    """Whether an output was written before records said how folders of documents were spelled."""
+    return bool(record.files) and record.folders is None
+
+
+def is_saved_by_age(record: JobRecord, record_path: str, parts: Iterable[str]) -> bool | None:
+    """Whether the checkpoint has an output's answers, if its record names no parts. Else None.
+
+    A part that is older than such a record will do.
+    """
+    if record.version >= RECORD_VERSION or not is_local(record_path):
+        return None
+    written_at, saved = os.path.getmtime(record_path), (read_part(path, "") for path in parts)
+    return any(part.records and part.saved_at <= written_at for part in saved)
+
+
+def lines_from_output(
+    destination: Destination,
+    paths: Sequence[str],
+    record: JobRecord,
+    run: Run,
+    question: Question,
+    input_rows: InputRows,
+) -> Callable[[], Iterator[bytes]] | None:
+    """Returns what gives the lines that an output's file of records would have had.
+
+    `run` is the present one. It returns None for an output that has no columns to read them from.
+    """
+    if destination.format in ("text", "batch"):
+        return None
+    model = record.model or "an earlier run"
+    run = run._replace(settings=record.settings, model=model, is_several=record.is_repaired)
+    return _OldOutput(destination, paths, record, run, input_rows, question.columns.schema)
+
+
 @dataclass(frozen=True)
-class OldOutput:
+class _OldOutput:
     """An output from before jobs kept records. Call it for the lines that those would have had.
 
     Only that output may hold the answers of a repair, or of a job whose checkpoint was deleted.
 
     Args:
         run: Stands for whatever runs made the output.
-        columns: The input's.
-        items: Gives the input's rows, with one for each sample.
         schema: That of the answers, which gives a CSV's cells their types again.
     """
 
@@ -55,8 +114,7 @@ class OldOutput:
     paths: Sequence[str]
     job_record: JobRecord
     run: Run
-    columns: Sequence[str]
-    items: Callable[[], Iterable[Row | Failure]]
+    input_rows: InputRows
     schema: Json | None
 
     def __call__(self) -> Iterator[bytes]:
@@ -71,11 +129,12 @@ class OldOutput:
             for old in self._old_rows():
                 key = _key(old, shared, dict.get(old, names.get("sample", "")))
                 db.execute("INSERT INTO rows VALUES (?, ?)", [key, to_json(self._answer(old))])
-            for row in (item for item in self.items() if isinstance(item, Row)):
+            for item in self.input_rows:
+                row, sample = item.row, item.sample
                 select = "SELECT rowid, answer FROM rows WHERE key = ? LIMIT 1"
-                if found := db.execute(select, [_key(row, shared, row.sample)]).fetchone():
+                if found := db.execute(select, [_key(row, shared, sample)]).fetchone():
                     db.execute("DELETE FROM rows WHERE rowid = ?", found[:1])
-                    yield self._line(row, keys.of(row), found[1])
+                    yield self._line(row, keys.of(row, sample), found[1])
             for key, answer in db.execute("SELECT key, answer FROM rows"):
                 yield self._line(Row({"gone": key}), key, answer)
 
@@ -87,10 +146,12 @@ class OldOutput:
         )
 
     def _shared_columns(self) -> list[str]:
-        """Of the input's columns, those that the output has too."""
+        """Returns those of the input's columns that the output has too."""
         theirs = {name for row in self._old_rows() for name in row}
         return [
-            name for name in self.columns if name in theirs - {*self.job_record.columns.values()}
+            name
+            for name in self.input_rows.columns
+            if name in theirs - {*self.job_record.columns.values()}
         ]
 
     def _old_rows(self) -> Iterator[Row]:
@@ -135,6 +196,7 @@ class OldCorrections:
 
     Attributes:
         settled: Those whose rows the input has.
+        other_runs: The runs that gave a model's answers, by their ids.
         runs: The entries in the records' header that the other lines need.
         other_lines: The records hold no cells, so these stay there until their rows come back.
     """
@@ -142,35 +204,38 @@ class OldCorrections:
     def __init__(
         self,
         records: Records,
-        job: TableJob,
+        question: Question,
         job_record: JobRecord,
-        items: Callable[[], Iterable[Row | Failure]],
-        first_paths: FirstPaths,
+        input_rows: InputRows,
     ) -> None:
-        runs = {name: run for name, run in records.runs.items() if is_old_corrections(run)}
+        runs = {name: run for name, run in records.runs.items() if _is_corrections(run)}
+        self.other_runs = {name: run for name, run in records.runs.items() if name not in runs}
         self.settled: list[Settled] = []
         self.other_lines: list[bytes] = []
         if runs:
             # Models' answers are matched too, so that each of several equal rows finds its own.
             columns = job_record.input_columns
-            kept = KeptAnswers(records, records.runs, job.columns, items, columns, first_paths)
+            kept = KeptAnswers(records, records.runs, question.columns, input_rows, columns)
             # Such a correction was the whole answer, so a field that it left out had no value.
             fields = {
                 key.removeprefix(FIELD) for key in job_record.columns if key.startswith(FIELD)
             }
-            paths = [path for path in job.form.paths if ".".join(path) in fields or not fields]
-            for row in (item for item in items() if isinstance(item, Row)):
+            paths = [path for path in question.form.paths if ".".join(path) in fields or not fields]
+            for item in input_rows:
+                row = item.row
                 if (line := kept.line_of(row)) and line["run"] in runs:
-                    values = {"answer": job.form.completed(line["answer"].get("answer"), paths)}
+                    values = {
+                        "answer": question.form.completed(line["answer"].get("answer"), paths)
+                    }
                     place = f"The correction of {row.file}, line {row.line} ({_HOW_TO_EDIT})"
-                    self.settled.append(Settled(row, values, [*row], True, False, place))
+                    self.settled.append(Settled(item, values, [*row], True, False, place))
             self.other_lines = [
                 one for one in kept.lines_without_rows() if decode(one)["run"] in runs
             ]
         self.runs = runs if self.other_lines else {}
 
 
-def is_old_corrections(run: Run) -> bool:
+def _is_corrections(run: Run) -> bool:
     return run.model == CORRECTIONS and not run.settings
 
 
@@ -187,7 +252,7 @@ def _may_be_null(schema: Json, path: Sequence[str]) -> bool:
 
 
 def _restored(key: str, cell: Any) -> Any:
-    """Text formats hold our numbers, lists and objects as JSON."""
+    """Returns the value of one of our own columns, which a text format holds as JSON."""
     if cell is None or cell == "":
         return None
     if key == "probabilities" and isinstance(cell, list):  # Parquet gives a map as pairs.

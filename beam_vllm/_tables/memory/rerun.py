@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from beam_vllm._core import set_to
 from beam_vllm._steps import describe_difference, differing
 
 Settings = Mapping[str, str]  # A digest of each setting that decides the answers.
+_RETRY_FAILED = set_to("retry_failed", True)
 
 
 class Earlier(NamedTuple):
@@ -44,7 +46,10 @@ class Rerun(NamedTuple):
 
 
 def decide(old: Earlier, new: Present) -> Rerun:
-    """Only a repair keeps the answers of other settings, and only `--overwrite` may lose any."""
+    """Returns whether the run asks every row, keeps earlier answers, or is refused.
+
+    Only a repair keeps the answers of other settings, and only `overwrite` may lose any.
+    """
     is_same_job = not all(
         differing(one, new.settings) for one in [old.settings, *old.repaired_with]
     )
@@ -57,7 +62,7 @@ def decide(old: Earlier, new: Present) -> Rerun:
         return Rerun("refuse", "has answers for rows that the input now mostly lacks")
     if not (keeps or is_same_job):
         names = describe_difference(differing(old.settings, new.settings))[:-1]
-        advice = "--retry_failed keeps its answers and asks only for the rest. "
+        advice = f"{_RETRY_FAILED} keeps its answers and asks only for the rest. "
         if new.retry_failed:
             advice = "Run its own command once more, and then repair it. "
         return Rerun("refuse", f"holds the answers of another job: {names}", advice)
@@ -74,5 +79,5 @@ def decide(old: Earlier, new: Present) -> Rerun:
         return Rerun("refuse", "holds the answers for another input")
     if not (new.fresh or old.is_saved):
         reason = "is finished, and its checkpoint no longer has its answers"
-        return Rerun("refuse", reason, "--retry_failed keeps them. ")
+        return Rerun("refuse", reason, f"{_RETRY_FAILED} keeps them. ")
     return Rerun("ask")

@@ -8,6 +8,7 @@ from beam_vllm._core import beside, create_plain, exists, is_local, join_path, r
 from beam_vllm._io import Input
 from beam_vllm._steps import FirstPaths, list_parts
 from beam_vllm._tables.memory.job_record import JobRecord, for_record
+from beam_vllm._tables.memory.old_formats import lacks_spellings
 
 FOLDERS_FILE = ".folders.json"  # Within the checkpoint.
 
@@ -36,7 +37,7 @@ class SpelledFolders:
             return
         self._path = join_path(checkpoint, FOLDERS_FILE)
         saved, recorded = _read(self._path), record.folders if record else None
-        has_unknown_spelling = record and record.files and recorded is None
+        has_unknown_spelling = record and lacks_spellings(record)
         if saved is None and (has_unknown_spelling or list_parts(checkpoint)):
             # Whatever saved these answers kept no spellings, so only the same command finds them.
             return

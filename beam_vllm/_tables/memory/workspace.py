@@ -25,13 +25,14 @@ from beam_vllm._core import (
     remove_file,
     remove_folder,
     replace_file,
+    set_to,
+    setting,
     store_tag,
     to_json,
 )
 from beam_vllm._io import Destination, Input
 from beam_vllm._steps import PART_NAME, list_parts, read_part
 from beam_vllm._tables.corrections import Correction, write_with
-from beam_vllm._tables.job import OTHER_MODELS_FOLDERS
 from beam_vllm._tables.memory.job_record import (
     RECORD_SUFFIX,
     RECORDS_SUFFIX,
@@ -41,14 +42,23 @@ from beam_vllm._tables.memory.job_record import (
     hidden_beside,
     resolved,
 )
+from beam_vllm._tables.memory.old_formats import is_saved_by_age, upgraded
 from beam_vllm._tables.memory.spelled_folders import FOLDERS_FILE, SpelledFolders
 from beam_vllm._tasks import digest
 
+# These folders within a checkpoint hold the answers of a job's other models.
+FALLBACK_FOLDER, EMBEDDER_FOLDER = "fallback", "embedder"
+_OTHER_FOLDERS = (FALLBACK_FOLDER, EMBEDDER_FOLDER)
 _PARTS_RECORDED = 1000
+_OUTPUT, _OVERWRITE = setting("output"), set_to("overwrite", True)
 
 
 class Workspace:
-    """`old` is the record of the run that wrote the output, and is empty if there was none."""
+    """One output's files: the output, its failed rows, its checkpoint and its hidden records.
+
+    Attributes:
+        old: The record of the run that wrote the output, which is empty if there was none.
+    """
 
     def __init__(
         self, destination: Destination, checkpoint_dir: str | None, overwrite: bool
@@ -63,7 +73,7 @@ class Workspace:
         self._record_path = hidden_beside(destination.path, RECORD_SUFFIX)
         self._summary_path = hidden_beside(destination.path, ".summary.json")
         self._fresh_path = f"{self.checkpoint.rstrip('/')}/fresh-since"
-        self.old = JobRecord.read(self._record_path)
+        self.old = upgraded(JobRecord.read(self._record_path))
         self._readers = Readers()
 
     @property
@@ -71,7 +81,7 @@ class Workspace:
         return [*self.destination.shard_paths, self.destination.failed_path]
 
     @property
-    def has_links(self) -> bool:
+    def needs_matching(self) -> bool:
         """Whether any run must match the input's rows with a repair's answers or corrections."""
         with contextlib.suppress(ValueError, OSError):  # `claimed` explains a path that is wrong.
             return self.old.is_repaired or exists(self.corrections_path)
@@ -81,14 +91,14 @@ class Workspace:
         return resolved(path) in map(resolved, self._paths)
 
     def find_inputs(self, patterns: Sequence[str]) -> list[str]:
-        """Leaves out this job's own files. Raises if the run would write over an input."""
+        """Returns the input's files, without this job's own. Raises if one would be replaced."""
         own = [self.checkpoint, self.destination.parts_folder, *self.old.paths(self._record_path)]
         own.append(self.corrections_path)
         files = find_inputs(patterns, own + self._paths * self.overwrite)
         for path in filter(self.would_replace, files):
             raise ConfigError(
-                f"{path} is an input, and --output {self.destination.path} would replace it. "
-                "Choose another output. --overwrite replaces it only if a folder or a glob "
+                f"{path} is an input, and {set_to('output', self.destination.path)} would replace "
+                f"it. Choose another output. {_OVERWRITE} replaces it only if a folder or a glob "
                 "named it, and then does not read it."
             )
         return files
@@ -102,7 +112,8 @@ class Workspace:
             if self.is_edited(path):
                 advice = (
                     "To use the answers that you changed, mark their rows in the column "
-                    "`confirmed`, save it under another name, and give that to --corrections. "
+                    "`confirmed`, save it under another name, and give that to "
+                    f"{setting('corrections')}. "
                 )
                 self.refuse("was edited after it was written", path, advice)
 
@@ -110,8 +121,7 @@ class Workspace:
         """Whether a file that the last run wrote has other contents now."""
         name = self.relative(path)
         known = self.old.files.get(name)
-        # Earlier releases recorded "" for a bucket's file, so there is nothing to compare it with.
-        if not known or "" in known:
+        if not known:
             return False
         # An unchanged tag spares the download. A changed one proves nothing, as a copy may get one.
         if name in self.old.tags and self.old.tags[name] == store_tag(path):
@@ -121,18 +131,18 @@ class Workspace:
     def refuse(self, reason: str, path: str | None = None, advice: str = "") -> None:
         if not self.overwrite:
             raise ConfigError(
-                f"{path or self.destination.path} {reason}. {advice}Choose another --output, or "
-                "add --overwrite to replace it."
+                f"{path or self.destination.path} {reason}. {advice}Choose another {_OUTPUT}, or "
+                f"add {_OVERWRITE} to replace it."
             )
 
     def old_outputs(self) -> list[str]:
-        """The files with answers that the last run wrote, and that are still there."""
+        """Returns the files with answers that the last run wrote, and that are still there."""
         failed = resolved(self.destination.failed_path)
         paths = (path for path in self.old.paths(self._record_path) if path != failed)
         return [path for path in paths if self.old.answers and exists(path)]
 
     def save_record(self, record: JobRecord, checksums: dict[str, str]) -> None:
-        """Runs just before the drafts replace the files, on a worker if there is a pipeline."""
+        """Writes the job's record, just before the drafts replace the files that it describes."""
         # The old checksums stay, in case the run is killed before the files are replaced.
         files = {name: sums[:1] for name, sums in self.old.files.items()}
         for path, checksum in checksums.items():
@@ -173,44 +183,39 @@ class Workspace:
         remove_file(self._fresh_path)
 
     def parts(self) -> list[str]:
-        """The checkpoint's files, those of a fallback and an embedder too."""
-        others = [join_path(self.checkpoint, name) for name in OTHER_MODELS_FOLDERS]
+        """Returns the checkpoint's files, those of a fallback and an embedder too."""
+        others = [join_path(self.checkpoint, name) for name in _OTHER_FOLDERS]
         return [path for folder in (self.checkpoint, *others) for path in list_parts(folder)]
 
     def sample_of_parts(self, left_out: Iterable[str]) -> list[str]:
-        """Their names are random, so the first ones are a sample."""
+        """Returns the names of some parts. The names are random, so the first are a sample."""
         names = sorted(map(os.path.basename, set(self.parts()) - set(left_out)))
         return names[:_PARTS_RECORDED]
 
     def has_old_answers_saved(self) -> bool:
         """Whether the checkpoint still has what it had when the output was written."""
         parts = self.parts()
-        if self.old.version > 1 or not is_local(self._record_path):
-            needs_none = 0 < self.old.corrected == self.old.answers
-            return (bool(parts) or needs_none) and set(self.old.parts) <= set(
-                map(os.path.basename, parts)
-            )
-        # Version 1 names no parts, but a part that is older than the record will do.
-        written_at = os.path.getmtime(self._record_path)
-        saved = (read_part(path, "") for path in parts)
-        return any(part.records and part.saved_at <= written_at for part in saved)
+        if (is_saved := is_saved_by_age(self.old, self._record_path, parts)) is not None:
+            return is_saved
+        needs_none = 0 < self.old.corrected == self.old.answers
+        return (bool(parts) or needs_none) and {*self.old.parts} <= {*map(os.path.basename, parts)}
 
     def replaced_parts(self, since: float, is_this_job: Callable[[Any], bool]) -> list[str]:
-        """The files that `--fresh` makes needless. `is_this_job` takes a part's settings.
+        """Returns the parts that `fresh` makes needless. `is_this_job` takes a part's settings.
 
         A checkpoint that the user named may serve other outputs too, whose answers must stay.
         """
         replaced = []
         for path in self.parts():
             part = read_part(path, "")
-            is_other = os.path.basename(os.path.dirname(path)) in OTHER_MODELS_FOLDERS
+            is_other = os.path.basename(os.path.dirname(path)) in _OTHER_FOLDERS
             is_ours = self._is_checkpoint_ours or part.output == self.output_id
             if part.saved_at < since and is_ours and (is_other or is_this_job(part.settings)):
                 replaced.append(path)
         return replaced
 
     def fresh_since(self) -> float:
-        """When `--fresh` began: now, or with an earlier run that was interrupted."""
+        """Returns when `fresh` began: now, or with an earlier run that was interrupted."""
         with contextlib.suppress(ValueError):
             if exists(self._fresh_path):
                 return float(read_bytes(self._fresh_path))
@@ -229,12 +234,14 @@ class Workspace:
         self._readers = readers
         path = self.destination.path
         if is_local(path) and os.path.exists(path) and not os.access(path, os.W_OK):
-            raise ConfigError(f"Cannot write --output {path}: the file is read-only.")
-        _probe(self._summary_path, f"--output {path}")
+            raise ConfigError(f"Cannot write {_OUTPUT} {path}: the file is read-only.")
+        _probe(self._summary_path, f"{_OUTPUT} {path}")
         if not self._is_checkpoint_ours:
-            _probe(join_path(self.checkpoint, ".probe"), f"--checkpoint_dir {self.checkpoint}")
+            what = f"{setting('checkpoint_dir')} {self.checkpoint}"
+            _probe(join_path(self.checkpoint, ".probe"), what)
         with self._locked() if is_local(path) else contextlib.nullcontext():
-            self.old = JobRecord.read(self._record_path)  # Another run may just have ended.
+            # Another run may just have ended.
+            self.old = upgraded(JobRecord.read(self._record_path))
             # A new output is drafted in the parts folder, and is no more open than that.
             for folder in (self.checkpoint, self.destination.parts_folder):
                 make_private_folder(folder, readers)
@@ -257,7 +264,7 @@ class Workspace:
             os.close(folder)
             raise ConfigError(
                 f"Another run is writing {self.destination.path}. Wait for it, or choose "
-                "another --output."
+                f"another {_OUTPUT}."
             ) from None
         except OSError:
             pass  # Some network filesystems have no locks.
@@ -274,7 +281,7 @@ class Workspace:
             os.close(folder)
 
     def save_summary(self, summary: dict[str, Any]) -> None:
-        """Runs on a worker. A file is the one way back that every runner has."""
+        """Saves a worker's summary in a file, which is the one way back that every runner has."""
         with create_plain(self._summary_path) as file:
             self._readers.restrict(self._summary_path)  # It quotes labels, and a failed row.
             file.write(json.dumps(summary).encode())
@@ -282,15 +289,16 @@ class Workspace:
     def take_summary(self) -> dict[str, Any]:
         if not exists(self._summary_path):
             raise BeamVLLMError(
-                "The job ended, but its output cannot be seen from here. On a cluster, put --input "
-                "and --output on a filesystem that this machine and the workers share."
+                "The job ended, but its output cannot be seen from here. On a cluster, put "
+                f"{setting('input')} and {_OUTPUT} on a filesystem that this machine and the "
+                "workers share."
             )
         summary: dict[str, Any] = json.loads(read_bytes(self._summary_path))
         remove_file(self._summary_path)
         return summary
 
     def _obsolete(self) -> list[str]:
-        """An earlier run's shards, which would mix with this run's."""
+        """Returns an earlier run's shards, which would mix with this run's."""
         shards = self.destination.existing_shards() if self.destination.num_shards > 1 else []
         earlier = {*self.old.paths(self._record_path), *map(resolved, shards)}
         folder = os.path.dirname(resolved(beside(self.destination.path, "x")))
@@ -307,7 +315,7 @@ class Workspace:
 
 
 def find_inputs(patterns: Sequence[str], exclude: Sequence[str] = ()) -> list[str]:
-    """A folder or a glob takes in no checkpoint, and no output that was made from these inputs."""
+    """Returns the input's files. A folder or a glob leaves out what was made from those files."""
     files = find_files(patterns, exclude)
     named, made = set(map(resolved, files)), set()
     for folder in {os.path.dirname(path) for path in files if path not in patterns}:

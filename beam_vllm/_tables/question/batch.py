@@ -3,7 +3,7 @@
 import base64
 import struct
 
-from beam_vllm._core import LOG, ConfigError, Json, Request, Row
+from beam_vllm._core import LOG, ConfigError, JobRow, Json, Request, Row, set_to
 from beam_vllm._steps import Ask
 from beam_vllm._tables.question.templates import row_fault
 
@@ -26,7 +26,7 @@ def _route(row: Row) -> str:
 
 
 class BatchRequestBuilder:
-    """The `request_fn` for a batch. Its first line settles the URL, and the default model."""
+    """Makes each line's request. The first line settles the URL, and the default model."""
 
     def __init__(self, first: Row, model: str | None) -> None:
         self._url = _route(first)
@@ -42,9 +42,10 @@ class BatchRequestBuilder:
         self.model = model or named
         self._is_model_overridden = bool(model)
         if named and self.model != named:
-            LOG.info("The batch names %s, but --model %s answers it.", named, self.model)
+            LOG.info(f"The batch names {named}, but {set_to('model', self.model)} answers it.")
 
-    def __call__(self, row: Row) -> Request:
+    def __call__(self, item: JobRow) -> Request:
+        row = item.row
         if not is_batch(row):
             raise row_fault(row, "a line of a batch needs a custom_id, a url and a body")
         if _route(row) != self._url:
@@ -68,10 +69,10 @@ class BatchRequestBuilder:
             prompt = prompt if isinstance(prompt[0], int) else prompt[0]
         return Request(prompt, **body)
 
-    async def embed(self, row: Row, ask: Ask) -> Json:
-        """A program, since a line needs its own token count, which a shared request lacks."""
-        vector = await ask(self(row))
-        if row["body"].get("encoding_format") == "base64":
+    async def embed(self, item: JobRow, ask: Ask) -> Json:
+        """Returns the reply to one line, with its own token count, which a shared request lacks."""
+        vector = await ask(self(item))
+        if item.row["body"].get("encoding_format") == "base64":
             vector = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
         return {
             "object": "list",

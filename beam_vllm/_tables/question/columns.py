@@ -2,7 +2,7 @@
 
 import json
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,10 @@ import pyarrow as pa
 from beam_vllm._core import (
     FIELD,
     Added,
+    AnsweredRow,
     ConfigError,
     Failure,
+    JobRow,
     Json,
     Layout,
     Problem,
@@ -21,7 +23,6 @@ from beam_vllm._core import (
     Row,
     RowFault,
     Spelling,
-    as_row,
     cells_of,
     free_names,
     jsonable,
@@ -35,6 +36,7 @@ from beam_vllm._tables.values.schema_types import (
     arrow_type,
     conform,
     holds_labels,
+    leaves_of,
     with_defaults,
     without_null,
 )
@@ -137,7 +139,7 @@ class AnswerColumns:
         labels = ["answer"] if has_choices else []
         if self.answer_type is not None:
             del self.types["answer"]
-            leaves = dict(_leaves((), self.answer_type))
+            leaves = dict(leaves_of((), self.answer_type))
             if "confidence" in more_types and not settings.vote:
                 self.types |= {_confidence_key(path): pa.float64() for path in leaves}
             names = free_names(map(".".join, leaves), ()).values()
@@ -156,19 +158,14 @@ class AnswerColumns:
         )
 
     def record(
-        self,
-        element: Any,
-        answer: Json,
-        answered_by: str,
-        paid_tokens: tuple[int, int] = (0, 0),
-        reply: Json | None = None,
+        self, item: JobRow, answer: Json, answered_by: str, reply: Json | None = None
     ) -> Record:
-        """`answer` has columns by key, with a schema's value whole.
+        """Returns a row's record. `answer` has columns by key, with a schema's value whole.
 
         Raises RowFault if the answer does not fit its columns' types.
         """
-        row, layout, problem = as_row(element), self.layout, None
-        if self._has_own_form(row):
+        row, layout, problem = item.row, self.layout, None
+        if self._has_own_form(item):
             added, layout = answer, Layout(answer_column=layout.answer_column)
         else:
             if self.schema and self._has_defaults:
@@ -176,8 +173,8 @@ class AnswerColumns:
                     answer.get("answer"), self.schema, self.schema, self._ref_targets
                 )
             added = self._with_fields(answer)
-        if row.sample is not None:
-            added = {"sample": row.sample} | added
+        if item.sample is not None:
+            added = {"sample": item.sample} | added
         if "answered_by" in self.types:
             added = added | {"answered_by": answered_by}
         if self._least is not None and answered_by != CORRECTIONS:
@@ -195,14 +192,13 @@ class AnswerColumns:
             answer.get("finish_reason") == "length",
             reply,
             answered_by,
-            paid_tokens,
             answer,
             "",
             layout,
-            element,
+            item.element,
         )
 
-    def corrected(self, row: Row, answer: Json, paths: Iterable[Sequence[str]] = ()) -> Record:
+    def corrected(self, item: JobRow, answer: Json, paths: Iterable[Sequence[str]] = ()) -> Record:
         """Returns the record of an answer that a person gave, or whose fields at `paths` they gave.
 
         It stays unsure if one of the model's own fields is.
@@ -211,7 +207,7 @@ class AnswerColumns:
         answer = {key: None if key in theirs else value for key, value in answer.items()}
         left = [v for key, v in answer.items() if key.endswith("_confidence") and v is not None]
         answer |= {"confidence": min(left)} if left else {}
-        return self.record(row, answer, "" if left else CORRECTIONS)._replace(
+        return self.record(item, answer, "" if left else CORRECTIONS)._replace(
             answered_by=CORRECTIONS
         )
 
@@ -236,8 +232,8 @@ class AnswerColumns:
             return columns
         return fields | {key: value for key, value in columns.items() if key != "answer"}
 
-    def _has_own_form(self, row: Row) -> bool:
-        own = row.request if self.task in ("chat", "completions") else None
+    def _has_own_form(self, item: JobRow) -> bool:
+        own = item.request if self.task in ("chat", "completions") else None
         return bool(own and (own.schema or own.regex or own.choices))
 
 
@@ -249,7 +245,7 @@ class ModelRecorder:
     name: str  # For `answered_by`.
     keeps_arrays: bool  # A vector reaches Parquet much sooner as an array than as a list.
 
-    def answered(self, element: Any, inference: Any, paid_tokens: tuple[int, int]) -> Record:
+    def answered(self, item: JobRow, inference: Any) -> Record:
         if isinstance(inference, np.ndarray) and not self.keeps_arrays:
             inference = inference.tolist()
         if self.columns.task == "program":
@@ -257,34 +253,33 @@ class ModelRecorder:
         else:
             answer = answer_columns(inference)
         reply = _reply(inference, self.name) if self.columns.task == "batch" else None
-        return self.columns.record(element, answer, self.name, paid_tokens, reply)
+        return self.columns.record(item, answer, self.name, reply)
 
-    def failed(self, failure: Failure, paid_tokens: tuple[int, int]) -> Record:
-        return failed_record(failure, self.columns.layout)._replace(paid_tokens=paid_tokens)
+    def failed(self, item: JobRow, failure: Failure) -> Record:
+        return failed_record(failure, item.sample, self.columns.layout)
 
 
-def failed_record(failure: Failure, layout: Layout = Layout()) -> Record:  # noqa: B008
-    row = failure.example
-    position, sample = (row.position, row.sample) if isinstance(row, Row) else (_UNPLACED, None)
+def failed_record(failure: Failure, sample: int | None = None, layout: Layout = Layout()) -> Record:  # noqa: B008
+    given = failure.example
     return Record(
-        position,
-        cells_of(row),
+        given.position if isinstance(given, Row) else _UNPLACED,
+        cells_of(given),
         {} if sample is None else {"sample": sample},
         "failed",
         Problem.of(failure),
         failure.cut_off,
         layout=layout,
-        element=row,
+        element=given,
         attempts=failure.attempts,
     )
 
 
-def record_for(element: Any, record: Record) -> Record:
+def record_for(item: JobRow, record: Record) -> Record:
     """Gives a row the record of another that asks the same."""
-    row = as_row(element)
+    row = item.row
     problem = record.problem and record.problem._replace(file=row.file, line=row.line)
     return record._replace(
-        position=row.position, cells=dict(row), problem=problem, paid_tokens=(0, 0), element=element
+        position=row.position, cells=dict(row), problem=problem, element=item.element
     )
 
 
@@ -296,21 +291,6 @@ def fitted(value: Any, type_: pa.DataType, answer: Any) -> Any:
         raise RowFault("invalid_output", message, json.dumps(answer, ensure_ascii=False)) from None
 
 
-def field_paths(schema: Json | None) -> list[tuple[str, ...]]:
-    """Where each value that gets a column is in an answer."""
-    return [path for path, _ in _leaves((), arrow_type(schema))] if schema else []
-
-
-def _leaves(
-    path: tuple[str, ...], type_: pa.DataType
-) -> Iterator[tuple[tuple[str, ...], pa.DataType]]:
-    if not pa.types.is_struct(type_):
-        yield path, type_
-        return
-    for field in type_:
-        yield from _leaves((*path, field.name), field.type)
-
-
 def _at(value: Any, path: Sequence[str]) -> Any:
     for name in path:
         value = value.get(name) if isinstance(value, dict) else None
@@ -318,20 +298,23 @@ def _at(value: Any, path: Sequence[str]) -> Any:
 
 
 def to_record(element: Any, *, keep_reply: bool = False) -> Record:
-    """For what a pipeline writes: a failure, a result, or a row with or without its answer."""
+    """Returns the record of what a pipeline writes: a failure, a result, or any row."""
     if isinstance(element, Record):
         return element
     if isinstance(getattr(element, "inference", None), Failure):
         element = element.inference
     if isinstance(element, Failure):
-        if element.kind != "unsure" or not isinstance(element.answer, Row):
+        if not isinstance(element.answer, AnsweredRow):
             return failed_record(element)
         answer = to_record(element.answer)
-        return failed_record(element, answer.layout)._replace(status="unsure", added=answer.added)
+        record = failed_record(element, layout=answer.layout)._replace(added=answer.added)
+        return record._replace(status="unsure") if element.kind == "unsure" else record
     is_result = hasattr(element, "example") and hasattr(element, "inference")
     example = element.example if is_result else element
     position, cells = example.position if isinstance(example, Row) else _UNPLACED, cells_of(example)
-    names, types, answer_column = (isinstance(element, Row) and element.added) or Added({}, {})
+    names, types, answer_column = (
+        element.added if isinstance(element, AnsweredRow) else Added({}, {})
+    )
     added = {key: cells.pop(name) for key, name in names.items() if name in cells}
     return Record(
         position,

@@ -13,6 +13,7 @@ import numpy as np
 from beam_vllm._core import (
     LOG,
     ConfigError,
+    JobRow,
     Json,
     Row,
     RowFault,
@@ -66,6 +67,7 @@ class Examples:
         flags: ReadSettings | None,
     ) -> None:
         self.count, self._builder, self._form = settings.examples_per_row, builder, form
+        self._question = settings.name
         self.items: list[Example] = []
         self._identities = np.empty(0, np.int64)
         self._vote_on = None if form.schema else settings.vote_on
@@ -101,8 +103,8 @@ class Examples:
                 if answer is _NO_ANSWER or (mark and self._is_outvoted(answer, row)):
                     skipped += 1
                     continue
-                question = builder.example_cells(row, [*columns.values(), mark or ""])
-                text, prompt = builder.likeness_text(question), builder.example_prompt(question)
+                cells = builder.example_cells(row, [*columns.values(), mark or ""])
+                text, prompt = builder.likeness_text(cells), builder.example_prompt(cells)
                 items.append(Example(text, prompt, answer))
             except (ValueError, RowFault) as error:
                 message = getattr(error, "message", str(error))
@@ -139,19 +141,23 @@ class Examples:
         """A worker builds the index anew, which is quicker than sending it."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_by_")}
 
-    def shown_to(self, row: Row) -> list[tuple[Any, str]]:
-        """Each one's prompt and reply."""
-        return [(self.items[place].prompt, self._by_place(place)) for place in self.chosen(row)]
+    def shown_to(self, item: JobRow) -> list[tuple[Any, str]]:
+        """Returns the prompt and the reply of each example that a row is shown."""
+        return [(self.items[place].prompt, self._by_place(place)) for place in self.chosen(item)]
 
     @functools.cached_property
     def _by_place(self) -> Callable[[int], str]:
         """Gives an example's reply, which is worked out when it is first shown."""
         return functools.cache(lambda place: self._form.written(self.items[place].answer))
 
-    def chosen(self, row: Row) -> tuple[int, ...]:
-        """Their places in the table. The most alike comes last, and so stands next to the row."""
-        is_chosen = row.examples is not None
-        return row.examples or () if is_chosen else self._by_text(self._builder.likeness_text(row))
+    def chosen(self, item: JobRow) -> tuple[int, ...]:
+        """Returns the places of a row's examples. The most alike is last, next to the row."""
+        places = item.state(self._question).examples
+        return self._by_text(self._builder.likeness_text(item.row)) if places is None else places
+
+    def shown_only(self, item: JobRow, places: tuple[int, ...]) -> JobRow:
+        """Returns the row, which is now shown the examples at these places."""
+        return item.updated(self._question, examples=places)
 
     def has(self, text: str) -> bool:
         """Whether a row with this text is one of the examples."""
@@ -162,7 +168,10 @@ class Examples:
         return len(self.items) <= self.count
 
     def places_for(self, text: str, likeness: Callable[[], np.ndarray]) -> tuple[int, ...]:
-        """`likeness` gives each example's score. A row never sees the answer to its own text."""
+        """Returns the places of the examples for a text, which never include its own answer.
+
+        `likeness` gives each example's score.
+        """
         own = np.flatnonzero(self._identities == _identity(text)).tolist()
         if self.are_all_shown:  # In one order, so that the prefix cache holds them.
             return tuple(place for place in range(len(self.items)) if place not in own)

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from beam_vllm._core import Page, Row, RowFault, plain
-from beam_vllm._tables.question.templates import Template, as_conversation, look_up, row_fault
+from beam_vllm._tables.question.templates import Template, row_fault
+from beam_vllm._tables.values.cells import as_conversation, look_up
 from beam_vllm._tasks import image_format
 
 

@@ -10,11 +10,11 @@ from typing import Any, Self
 from beam_vllm._core import (
     LOG,
     ConfigError,
+    JobRow,
     Json,
     Request,
     Row,
     RowFault,
-    as_row,
     cell_text,
     changed,
     columns_like,
@@ -26,16 +26,14 @@ from beam_vllm._core import (
 )
 from beam_vllm._tables.question.pictures import images_of, is_picture
 from beam_vllm._tables.question.settings import TableSettings
-from beam_vllm._tables.question.templates import (
-    BRACES_ADVICE,
-    Template,
+from beam_vllm._tables.question.templates import BRACES_ADVICE, Template, row_fault
+from beam_vllm._tables.values.cells import (
     as_conversation,
     as_list,
     has_field,
     listing,
     look_up,
     parents_of,
-    row_fault,
     why_lacking,
     without_nulls,
 )
@@ -46,11 +44,11 @@ _BETWEEN_EXAMPLES = "\n\n"
 _INSTRUCTING_ROLES = ("system", "developer")
 
 # Gives the prompt and the reply of each example that a row is shown.
-ExamplesFor = Callable[[Row], Sequence[tuple[Any, str]]]
+ExamplesFor = Callable[[JobRow], Sequence[tuple[Any, str]]]
 
 
 class RequestBuilder:
-    """Call it with a row. `task` is the name of the handler's task."""
+    """Makes a row's request when it is called. `task` is the name of the handler's task."""
 
     BETWEEN_CELLS = "\n\x1f"
     examples_for: ExamplesFor | None = None
@@ -107,24 +105,24 @@ class RequestBuilder:
         return builder
 
     def likeness_text(self, row: Row) -> str:
-        """What rows are compared by: the cells of the prompt, without the words that all share."""
+        """Returns what rows are compared by: the prompt's cells, without the template's words."""
         names = self._fields_of(row)
         return self.BETWEEN_CELLS.join(cell_text(look_up(row, name)) for name in names)
 
-    def as_stored(self, element: Any) -> Row | None:
-        """The row as checkpoints and job records know it, or None if that is the row itself.
+    def as_stored(self, item: JobRow) -> JobRow | None:
+        """Returns the row as keys are made from it, or None if that is the row itself.
 
-        A prompt says `2019` for a whole float, but the stored formats have always said `2019.0`.
+        A prompt says `2019` for a whole float, and the key of its saved answer says `2019.0`.
         """
-        row = as_row(element)
+        row = item.row
         names = self._fields_of(row)
         cells = ((name, look_up(row, name)) for name in names)
         floats = ((name, plain(cell)) for name, cell in cells if isinstance(cell, numbers.Real))
         whole = {name: str(x) for name, x in floats if isinstance(x, float) and x.is_integer()}
-        return row.with_cells(row | whole) if whole else None
+        return item.with_cells(row | whole) if whole else None
 
     def example_cells(self, row: Row, answer_columns: Iterable[str]) -> Row:
-        """An example's row, like one of the input. With no template, its only column is asked."""
+        """Returns an example as a row of the input. With no template, its only column is asked."""
         if self.prompt:
             return row
         cells = {name: row[name] for name in row.keys() - {*answer_columns}}
@@ -134,7 +132,7 @@ class RequestBuilder:
         return row.with_cells(cells)
 
     def example_prompt(self, row: Row) -> Any:
-        """The text or the turns that ask about an example. Raises RowFault."""
+        """Returns the text or the turns that ask about an example. Raises RowFault."""
         self._check_row(row)
         if (turns := self._conversation_in(row)) is not None:
             turns = [turn for turn in turns if turn.get("role") not in _INSTRUCTING_ROLES]
@@ -146,13 +144,13 @@ class RequestBuilder:
         return f"{self._system.render(row)}\n\n{text}" if self._system and is_in_system else text
 
     def text_fields(self, row: Row) -> list[str]:
-        """Those whose cells become text in this row's prompt."""
+        """Returns the fields whose cells become text in this row's prompt."""
         names = self.prompt.fields if self.prompt else [self._default_column(row)]
         names = [] if self._conversation_in(row) else names
         return [*names, *(self._system.fields if self._system else ())]
 
     def question_fields(self, columns: Sequence[str]) -> list[str]:
-        """The cells that a row's request is made from, in an input with these columns."""
+        """Returns the cells that a request is made from, in an input with these columns."""
         if self.is_for_program:
             return list(columns)
         usual = [name for name in columns if fold(name) in ("prompt", "messages")]
@@ -160,11 +158,11 @@ class RequestBuilder:
         lists = ["tools", "choices"] if self._choices_from_rows else ["tools"]
         return [*fields, *(name for name in columns if fold(name) in lists)]
 
-    def hidden_fields_in(self, row: Row, known: Any) -> list[str]:
-        """What a row offers beside its columns: nested fields, and its request's choices."""
+    def hidden_fields_in(self, item: JobRow, known: Any) -> list[str]:
+        """Returns what a row offers beside its columns: nested fields, and a request's choices."""
         nested = (name for name in self.fields if name not in known and parents_of(name))
-        own = ["choices"] if row.request and row.request.choices else []
-        return [name for name in nested if has_field(row, name)] + own
+        own = ["choices"] if item.request and item.request.choices else []
+        return [name for name in nested if has_field(item.row, name)] + own
 
     def check(self, columns: Sequence[str], source: str | None = None) -> None:
         """Raises unless the rows have the columns that are needed.
@@ -216,20 +214,20 @@ class RequestBuilder:
         if problem := self._picture_as_text(row):
             raise ConfigError(problem)
 
-    def __call__(self, element: Any) -> Request:
-        row = as_row(element)
+    def __call__(self, item: JobRow) -> Request:
         if self._checks_each_row:
-            self._check_row(row)
-        return self._request(row)
+            self._check_row(item.row)
+        return self._request(item)
 
-    def unchecked(self, row: Row) -> Request | None:
-        """For a look ahead, before the columns have been checked. None if the row would fail."""
+    def unchecked(self, item: JobRow) -> Request | None:
+        """Returns a row's request before the columns are checked, or None if the row would fail."""
         try:
-            return Request(dict(row)) if self.is_for_program else self._request(row)
+            return Request(dict(item.row)) if self.is_for_program else self._request(item)
         except RowFault:
             return None
 
-    def _request(self, row: Row) -> Request:
+    def _request(self, item: JobRow) -> Request:
+        row = item.row
         for name in self.fields if self.prompt else [*self.fields, self._default_column(row)]:
             cell = row.get(name)  # A workbook's may hold an error.
             if isinstance(cell, str) and (problem := getattr(cell, "problem", None)):
@@ -246,29 +244,28 @@ class RequestBuilder:
             if self._query.is_empty_for(row):
                 raise row_fault(row, f"every cell that {self._query.setting} names is empty")
             params["query"] = self._query.render(row)
-        if row.sample and isinstance(seed := self._request_fields.get("seed"), int):
-            params["seed"] = seed + row.sample * self._seeds_of_a_sample
-        if self.examples_for and (examples := self.examples_for(row)):
+        if item.sample and isinstance(seed := self._request_fields.get("seed"), int):
+            params["seed"] = seed + item.sample * self._seeds_of_a_sample
+        if self.examples_for and (examples := self.examples_for(item)):
             prompt = self._after_examples(prompt, examples, row)
             if self._task == "completions" and self._needs_stop(examples):
                 params["stop"] = [_BETWEEN_EXAMPLES]
         if self._system or self._images:
             prompt = self._with_system_and_images(prompt, row)
-        choices = row.request and row.request.choices
+        choices = item.request and item.request.choices
         if choices is None and self._choices_from_rows:
             choices = _list_in(row, "choices")
         if self._adds_space and isinstance(prompt, str):
             # A choice is joined straight on, and no model expects "Sentiment:good".
             spaced = [prompt[-1], *(str(choice)[:1] for choice in choices or self._choices or ())]
             prompt += "" if any(map(str.isspace, spaced)) else " "
-        return changed(row.request, prompt=prompt, choices=choices, **params)
+        return changed(item.request, prompt=prompt, choices=choices, **params)
 
-    def with_prompt(self, text: str, row: Row) -> Request:
-        """A request with the row's system prompt and images, but another text."""
+    def with_prompt(self, text: str, item: JobRow) -> Request:
+        """Returns a request with the row's system prompt and images, but another text."""
         has_more = self._system or self._images
-        return changed(
-            row.request, prompt=self._with_system_and_images(text, row) if has_more else text
-        )
+        prompt = self._with_system_and_images(text, item.row) if has_more else text
+        return changed(item.request, prompt=prompt)
 
     def _after_examples(self, prompt: Any, examples: Sequence[tuple[Any, str]], row: Row) -> Any:
         """For chat, each example is an earlier exchange. Otherwise it is an earlier paragraph."""

@@ -13,11 +13,11 @@ import pyarrow as pa
 
 from beam_vllm._core import (
     ConfigError,
+    JobRow,
     Json,
     Request,
     Row,
     RowFault,
-    as_row,
     cell_text,
     changed,
     columns_like,
@@ -33,7 +33,8 @@ from beam_vllm._tables.question.columns import ProgramResult, answer_columns
 from beam_vllm._tables.question.examples import Examples
 from beam_vllm._tables.question.requests import RequestBuilder
 from beam_vllm._tables.question.settings import TableSettings
-from beam_vllm._tables.question.templates import Template, look_up, row_fault
+from beam_vllm._tables.question.templates import Template, row_fault
+from beam_vllm._tables.values.cells import look_up
 from beam_vllm._tasks import Length, control_tokens, positive_int, written_schema
 from beam_vllm.programs import reask, vote
 
@@ -50,6 +51,8 @@ _BREAKS = [re.compile(p) for p in (r"\n\s*\n", r"[.!?][\"'”)]*\s+|[。！？]"
 
 
 class TableProgram:
+    """Asks about one row in the several calls that a question's settings may need."""
+
     def __init__(
         self,
         task: str,
@@ -86,24 +89,23 @@ class TableProgram:
         types |= {"vote": pa.string()} if self._shows_winner else {}
         return types | of_mode.get(self._too_long, {})
 
-    async def __call__(self, element: Any, ask: Ask) -> ProgramResult:
-        answer, row = functools.partial(self._answer, ask), as_row(element)
+    async def __call__(self, item: JobRow, ask: Ask) -> ProgramResult:
+        answer, examples = functools.partial(self._answer, ask), self._examples
         columns: Json = {}
-        if self._examples:
-            row = row.copy_with_state()
-            row.examples = self._examples.chosen(row)
-        while row.examples:  # A row that is too long loses examples before it loses text.
+        shown = examples.chosen(item) if examples else ()
+        while examples and shown:  # A row that is too long loses examples before it loses text.
             try:
-                inference = await _LongRow(row, self._builder, ask, answer, self._task).whole()
+                inference = await _LongRow(item, self._builder, ask, answer, self._task).whole()
                 break
             except _TooLong:
-                row.examples = row.examples[math.ceil(len(row.examples) / 4) :]
-        if row.examples:
+                shown = shown[math.ceil(len(shown) / 4) :]
+                item = examples.shown_only(item, shown)
+        if shown:
             columns |= _NOT_TOO_LONG.get(self._too_long, {})
         elif self._too_long == "fail":
-            inference = await answer(self._builder(row))
+            inference = await answer(self._builder(item))
         else:
-            long_row = _LongRow(row, self._builder, ask, answer, self._task)
+            long_row = _LongRow(item, self._builder, ask, answer, self._task)
             if self._too_long == "truncate":
                 inference, columns["truncated"] = await long_row.truncate()
             else:
@@ -159,10 +161,10 @@ class UserProgram:
                 None if schema.get("type") == "object" and "properties" not in schema else schema
             )
 
-    async def __call__(self, element: Any, ask: Ask) -> ProgramResult:
-        row = as_row(element)
+    async def __call__(self, item: JobRow, ask: Ask) -> ProgramResult:
+        row = item.row
         # A vote adds each sample's number to the seed, so rows' seeds must lie far apart.
-        ask.seed_offset = (row.sample or 0) * MOST_CALLS
+        ask.seed_offset = (item.sample or 0) * MOST_CALLS
         ask.cell_tags = set(control_tokens.tags_in(to_text(row)))
         result = await self._program(row.with_cells(row), ask)  # It may change its own copy.
         tokens = {"prompt_tokens": ask.prompt_tokens, "completion_tokens": ask.completion_tokens}
@@ -174,17 +176,18 @@ class _TooLong(Exception):
 
 
 class _LongRow:
-    """The row is first asked as it is, so one that fits pays nothing extra."""
+    """Asks about a row that may not fit the context. One that does fit pays nothing extra."""
 
     def __init__(
         self,
-        row: Row,
+        item: JobRow,
         builder: RequestBuilder,
         ask: Ask,
         answer: Callable[[Request], Awaitable[Any]],
         task: str,
     ) -> None:
-        self._row, self._builder, self._ask, self._answer = row, builder, ask, answer
+        self._item, self._row = item, item.row
+        self._builder, self._ask, self._answer = builder, ask, answer
         self._generates = task in ("chat", "completions")
         args = ask.inference_args
         self._max_tokens = (
@@ -219,12 +222,12 @@ class _LongRow:
         answers = await self._answer_pieces(name, text)
         prompt = self._builder.prompt
         listed = {name: "[the text]"}
-        request = prompt.render(self._with(listed)) if prompt else "[the text]"
+        request = prompt.render(self._with(listed).row) if prompt else "[the text]"
         joined = await self._join(answers, combine, listed | {"request": request})
         return joined, len(answers)
 
     async def whole(self) -> Any:
-        request = self._builder(self._row)
+        request = self._builder(self._item)
         try:
             answer = await self._try(request)
         except CallError as error:
@@ -320,7 +323,7 @@ class _LongRow:
             return answers[0]
         listed = "\n\n".join(f"{n}. {answer.text.strip()}" for n, answer in enumerate(answers, 1))
         request = self._builder.with_prompt(
-            combine.render(self._with(cells | {"answers": listed})), self._with(cells)
+            combine.render(self._with(cells | {"answers": listed}).row), self._with(cells)
         )
         try:
             await self._check_fit(request)
@@ -345,10 +348,10 @@ class _LongRow:
             )
         return {name: cell_text(look_up(self._row, name)).strip() for name in names}
 
-    def _with(self, cells: Json) -> Row:
+    def _with(self, cells: Json) -> JobRow:
         row = self._row
         own = {(columns_like(name, row) or [name])[0]: cell for name, cell in cells.items()}
-        return row.copy_with_state(row | own)
+        return self._item.with_cells(row | own)
 
     def _request(self, cells: Json) -> Request:
         return self._builder(self._with(cells))

@@ -6,9 +6,9 @@ import os
 import re
 import runpy
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypedDict, TypeVar
 
 from beam_vllm._core import (
     FIELDS,
@@ -23,7 +23,7 @@ from beam_vllm._core import (
     setting,
     spell,
 )
-from beam_vllm._tasks import AnyOf, positive_int, read_choices
+from beam_vllm._tasks import AnyOf, ModelLike, positive_int, read_choices
 
 IN_A_FILE = re.compile(r"[^{].*\.py:\w+")
 _NOT_BESIDE_A_PROGRAM = (
@@ -38,17 +38,60 @@ _NEEDS = {
     "examples_per_row": "examples",
 }
 _LISTS = frozenset({"choices", "image", "example_answer"})
+_DEFAULT_SHARE = 0.95
 _TOO_LONG_MODES = ("fail", "truncate", "split")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _setting(default: Any, metavar: str | None, description: str) -> Any:
-    """`metavar` names a flag's value. A switch has "", and a setting with no flag has None."""
+    """Declares a setting. `metavar` names its flag's value: "" for a switch, None for no flag."""
     return field(default=default, metadata={"metavar": metavar, "help": description})
+
+
+class TableKeywords(TypedDict, total=False):
+    """The table settings as a caller's keywords, for type checkers and editors.
+
+    Each has the name of a field of `TableSettings`. None stands for the default.
+    """
+
+    prompt: str | None
+    system: str | None
+    image: str | Sequence[str] | None
+    query: str | None
+    schema: type | Mapping[str, Any] | str | None
+    regex: str | None
+    choices: Iterable[str] | Mapping[str, str] | None
+    multi_label: bool | None
+    examples: Any
+    example_answer: str | Sequence[str] | None
+    examples_per_row: int | None
+    student: bool | float | None
+    embedder: ModelLike | None
+    show_form: bool | None
+    thinking: bool | None
+    confidence: bool | None
+    min_confidence: float | None
+    answer_column: str | None
+    answers_per_row: int | None
+    flatten: bool | None
+    space_before_choice: bool | None
+    reask: int | None
+    vote: int | None
+    vote_on: str | None
+    too_long: Literal["fail", "truncate", "split"] | None
+    combine_prompt: str | None
+    program: Callable[[Any, Any], Awaitable[Any]] | str | None
+    inference_args: Mapping[str, Any] | None
+    checkpoint_dir: str | os.PathLike[str] | None
+    group_by_prefix: bool | None
+    max_failure_ratio: float | None
+    gather_seconds: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableSettings:
+    """The settings of a table job, with their defaults and their help. Building it checks them."""
+
     # fmt: off
     prompt: str | None = _setting(
         None, "TEMPLATE", 'A template such as "Rate this: {review}". By default, the prompt or '
@@ -120,7 +163,7 @@ class TableSettings:
 
     @classmethod
     def of(cls, caller: str, keywords: Mapping[str, Any]) -> Self:
-        """None stands for a setting's default, as in YAML and flags."""
+        """Returns the settings for a caller's keywords, in which None stands for the default."""
         known = [one.name for one in dataclasses.fields(cls)]
         for name in keywords.keys() - known:
             advice = did_you_mean(name, known)
@@ -176,6 +219,16 @@ class TableSettings:
         for name in self._constraints.keys() & (self.inference_args or {}).keys():
             raise ConfigError(f"{setting(name)} is also in {setting('inference_args')}. Keep one.")
 
+    @property
+    def name(self) -> str:
+        """The question's name, by which a row's records are kept."""
+        return self.answer_column or "answer"
+
+    @property
+    def student_share(self) -> float:
+        """The share of the table that must get the model's label, or 0 if there is no student."""
+        return _DEFAULT_SHARE if self.student is True else self.student or 0
+
     def is_given(self, name: str) -> bool:
         """Whether it differs from its default. A DataFrame cannot be compared with one."""
         value, default = getattr(self, name), getattr(TableSettings, name)
@@ -201,7 +254,10 @@ class TableSettings:
 
 
 def _load(name: str, path: str, attribute: str) -> Any:
-    """The file is no module, so what it defines is pickled whole, and workers need no copy."""
+    """Returns what a Python file defines under a name.
+
+    The file is run as no module, so that what it defines is pickled whole and workers need no copy.
+    """
     sys.path.append(os.path.dirname(os.path.abspath(path := os.path.expanduser(path))))
     try:
         found = runpy.run_path(path, run_name=f"beam_vllm_{name}")

@@ -2,16 +2,8 @@
 
 `sample` draws the texts that it learns from, `training` decides which of them the model is asked
 about, `classifier` is the linear model, and `promise` sets the limits on what it takes. `student`
-turns rows into texts and labels into records, and `local` runs it all on one machine.
-docs/student.md describes the method.
+turns rows into texts and labels into records. docs/student.md describes the method.
 """
 
-from beam_vllm._tables.student.local import answer_with_student, train_on
 from beam_vllm._tables.student.sample import Census, DistinctText
-from beam_vllm._tables.student.student import (
-    BATCH_ROWS,
-    Correction,
-    Findings,
-    Student,
-    TrainedStudent,
-)
+from beam_vllm._tables.student.student import LabelledRow, Student, TrainedStudent

@@ -20,9 +20,8 @@ from beam_vllm._core import (
     jsonable,
     to_text,
 )
-from beam_vllm._tables.question.columns import field_paths
 from beam_vllm._tables.values.given_tables import GivenTable, comparable, shared_columns
-from beam_vllm._tables.values.schema_types import allows_null, schema_at, without_null
+from beam_vllm._tables.values.schema_types import allows_null, field_paths, schema_at, without_null
 from beam_vllm._tables.values.typed_values import (
     ColumnSurvey,
     Kind,

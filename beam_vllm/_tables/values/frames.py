@@ -7,7 +7,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from beam_vllm._core import FIELD, ConfigError, Json, Record, Row, as_row, brief, setting, to_text
+from beam_vllm._core import (
+    FIELD,
+    ConfigError,
+    JobRow,
+    Json,
+    Record,
+    Row,
+    brief,
+    setting,
+    to_text,
+)
 from beam_vllm._io import Stats, widen_floats, with_errors
 
 ABOUT_THE_JOB = "beam_vllm"  # A key of a pandas DataFrame's `attrs`, for `evaluate`.
@@ -36,7 +46,7 @@ def _types_of(rows: Any) -> list[tuple[Any, Any]]:
     return [(name, getattr(feature, "dtype", None)) for name, feature in features.items()]
 
 
-def rows_of(rows: Any, name: str = "") -> list[Row]:
+def rows_of(rows: Any, name: str = "") -> list[JobRow]:
     """Returns a table's rows. `name` is what a message calls it, if it is not the job's input."""
     types = [(str(name), str(type_).lower()) for name, type_ in _types_of(rows)]
     for column, count in collections.Counter(column for column, _ in types).items():
@@ -44,9 +54,9 @@ def rows_of(rows: Any, name: str = "") -> list[Row]:
             raise ConfigError(f"The table has two columns named {column!r}. Rename one of them.")
     narrow = [name for name, type_ in types if type_ in ("float32", "float", "float[pyarrow]")]
     table = []
-    for place, given in enumerate(map(as_row, _elements_of(rows, name))):
-        table.append(row := Row(widen_floats(dict(given), narrow), position=(0, place)))
-        row.request = given.request
+    for place, given in enumerate(map(JobRow.of, _elements_of(rows, name))):
+        row = Row(widen_floats(dict(given.row), narrow), position=(0, place))
+        table.append(JobRow(row, row, given.request))
     return table
 
 
@@ -65,9 +75,10 @@ def _elements_of(rows: Any, name: str) -> Iterable[Any]:
 
 
 def with_answers(rows: Any, records: list[Record], stats: Stats, count: int, about: Json) -> Any:
-    """Returns a table of the same kind as `rows`. Each of those has `count` records, in order.
+    """Returns a table of the same kind as `rows`, with a row for each record.
 
-    `about` is what `evaluate` needs to know of the answers.
+    A row that the job took has `count` records. `about` is what `evaluate` needs to know of the
+    answers.
     """
     library, types = _library_of(rows), {**stats.layout.types, **_ERROR_TYPES}
     names = stats.added_names(str(name) for name, _ in _types_of(rows))
@@ -78,7 +89,7 @@ def with_answers(rows: Any, records: list[Record], stats: Stats, count: int, abo
             for record, added in zip(records, columns, strict=True)
         ]
     is_polars = library.__name__ == "polars"
-    places = [place // count for place in range(len(records))]
+    places = [record.position[1] // count for record in records]
     result = rows[places] if is_polars else rows.iloc[places].copy()
     # With these, a failed row does not turn a column of whole numbers into floats.
     dtypes = {pa.int64(): "Int64", pa.float64(): "float64", pa.bool_(): "boolean"}

@@ -125,11 +125,11 @@ class GivenTable:
 
     def _rows_in_memory(self) -> Iterator[Row]:
         if not (isinstance(self._source, list) or hasattr(self._source, "columns")):
-            yield from rows_of(self._source, self.name)
+            yield from (item.row for item in rows_of(self._source, self.name))
             return
         rows = getattr(self._source, "iloc", self._source)
         for start in range(0, len(self._source), _CHUNK_ROWS):
-            yield from rows_of(rows[start : start + _CHUNK_ROWS], self.name)
+            yield from (item.row for item in rows_of(rows[start : start + _CHUNK_ROWS], self.name))
 
     def _rows_of_file(self, path: str) -> Iterator[Row]:
         # Once a spreadsheet has saved our CSV, its formula guards look like part of the text.

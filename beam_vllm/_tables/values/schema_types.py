@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import decimal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -175,3 +175,19 @@ def conform(value: Any, type_: pa.DataType) -> Any:
             if places <= type_.scale and digits <= type_.precision - type_.scale:
                 return number
     raise ValueError(f"{to_json(value).decode()[:100]} is no {type_}")
+
+
+def field_paths(schema: Json | None) -> list[tuple[str, ...]]:
+    """Returns where each value that gets a column is in an answer."""
+    return [path for path, _ in leaves_of((), arrow_type(schema))] if schema else []
+
+
+def leaves_of(
+    path: tuple[str, ...], type_: pa.DataType
+) -> Iterator[tuple[tuple[str, ...], pa.DataType]]:
+    """Gives the path and the type of each value that is no object, at or below `path`."""
+    if not pa.types.is_struct(type_):
+        yield path, type_
+        return
+    for field in type_:
+        yield from leaves_of((*path, field.name), field.type)

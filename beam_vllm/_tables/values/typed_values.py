@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from beam_vllm._core import Json, brief, cell_text, did_you_mean, fold, jsonable, plain
-from beam_vllm._tables.question.templates import as_list
+from beam_vllm._tables.values.cells import as_list
 from beam_vllm._tables.values.given_tables import comparable, without_leading_zeros
 from beam_vllm._tables.values.schema_types import without_null
 

@@ -1,49 +1,31 @@
-"""The command's job as a pipeline: Beam's flags, each runner's usual mistakes, and the run."""
+"""Sends a job to one of Beam's runners: Beam's own flags, and each runner's usual mistakes."""
 
 import argparse
-import collections
-import contextlib
-import dataclasses
 import difflib
+import json
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-import apache_beam as beam
 from apache_beam.io.filesystems import FileSystems
-from apache_beam.metrics.metric import MetricsFilter
 from apache_beam.options.pipeline_options import DebugOptions, PipelineOptions, StandardOptions
-from apache_beam.runners.runner import PipelineState, create_runner
+from apache_beam.runners.runner import create_runner
 
 from beam_vllm import engines
-from beam_vllm._beam.compat import add_beam_flags, original_error
-from beam_vllm._beam.files import ReadRows, write_files
-from beam_vllm._beam.metrics import NAMESPACE
-from beam_vllm._beam.table_steps import answer_rows
-from beam_vllm._cli.flags import Parser, as_flags, build_parser
-from beam_vllm._core import (
-    FIELDS,
-    LOG,
-    BeamVLLMError,
-    ConfigError,
-    Failure,
-    Json,
-    Record,
-    Row,
-    did_you_mean,
-    is_local,
-)
-from beam_vllm._io import Input, Stats, Writer
-from beam_vllm._tables.chain import Chain, best_of
-from beam_vllm._tables.corrections import Items
-from beam_vllm._tables.ends.files import FileJob, Source
-from beam_vllm._tables.job import TableJob, samples_of
-from beam_vllm._tables.memory.workspace import Workspace
-from beam_vllm._tables.question.columns import to_record
-from beam_vllm._tables.student import Findings
+from beam_vllm._beam.compat import add_beam_flags
+from beam_vllm._beam.file_job import run_in_pipeline
+from beam_vllm._core import FIELDS, LOG, ConfigError, did_you_mean, is_local, set_to, setting
+from beam_vllm._jobs import readers
+from beam_vllm._jobs.job import Job, OtherKey
+from beam_vllm._jobs.keys import KEYS, NEGATIONS
+from beam_vllm._jobs.parser import Parser
+from beam_vllm._jobs.spelling import KEY_NAMES
+from beam_vllm._tables.ends.files import FileSink
+from beam_vllm._tables.ends.source import Source
+from beam_vllm._tables.plan import Plan
+from beam_vllm._tables.report import Report
 from beam_vllm.engines import Engine
 
 # Beam's default would try to download the Prism runner.
@@ -68,122 +50,61 @@ _WAYS_TO_INSTALL = ("sdk_container_image", "requirements_file", "extra_packages"
 _FLINK_BUNDLE_MILLISECONDS = 600_000
 
 
-class _ReadRows(ReadRows):
-    spelling = staticmethod(as_flags)
-
-
 class Launcher:
-    def __init__(self, beam_words: Sequence[str]) -> None:
-        self._options = _beam_options(beam_words)
+    """Reads those of a job's keys and flags that are Beam's, and refuses any that nobody has.
+
+    Attributes:
+        is_local: Whether the job runs on this machine.
+        needs_pipeline: Whether it runs as a pipeline. Other flags only say how to reach a bucket.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._options = _beam_options(job.other_keys, job.beam_words)
         self._runner = _runner_name(self._options)
         self.is_local = self._runner == LOCAL_RUNNER
-        # Other flags only say how to reach a bucket.
-        self.needs_pipeline = any(word.startswith(("--runner", "--direct")) for word in beam_words)
+        given = [f"--{name}" for name, key in job.other_keys.items() if key.value is not None]
+        words = [*given, *job.beam_words]
+        self.needs_pipeline = any(word.startswith(("--runner", "--direct")) for word in words)
         FileSystems.set_options(self._options)
 
-    def prepare(self, args: argparse.Namespace, engine: Engine) -> None:
+    def prepare(self, job: Job, engine: Engine) -> None:
+        """Refuses what would fail on the runner, and sets the options that it needs."""
         if self._runner.endswith("DataflowRunner"):
-            _prepare_dataflow(args, engine, self._options)
+            _prepare_dataflow(job, engine, self._options)
         _prepare_flink_or_spark(self._runner, engine, self._options)
 
-    def run(self, job: TableJob, source: Source, workspace: Workspace, file_job: FileJob) -> Json:
-        """Gives the summary, and adds the runner's counters, if it has any, to the job's."""
-        pipeline, chain, writer = (
-            beam.Pipeline(options=self._options),
-            file_job.chain,
-            file_job.writer,
-        )
-        is_converted = source.scan.is_whole and source.files.has_documents  # By the scan.
-        if chain.first or source.sample is not None or is_converted:
-            rows, settled = _read_on_one_worker(pipeline, file_job)
-        else:
-            rows, settled = _read(pipeline, source.files, job.settings.answers_per_row)
-        # The job checks the share of failures itself, once the output is written.
-        may_stop = job.settings.max_failure_ratio is None and not chain.has_answers
-        step = job.step if may_stop else replace(job.step, max_failure_ratio=1)
-        asked, findings = answer_rows(rows, job, step, "Generate", chain.corrected)
-        sides = [] if findings is None else [beam.pvalue.AsSingleton(findings)]
-        finish = beam.Map(_finished, chain).with_output_types(Any)
-        _ = (
-            (asked | "Finish" >> finish, settled | "FinishSettled" >> finish)
-            | "Write" >> beam.ptransform_fn(write_files)(writer)
-            | "Summary" >> beam.Map(_save_summary, workspace, writer, *sides)
-        )
-        try:
-            job.models[0].counts.update(_run_to_end(pipeline))
-        except Exception as error:
-            raise original_error(error) from error.__cause__
-        summary = workspace.take_summary()
-        if found := summary.pop("student"):
-            job.models[0].findings = Findings(*found)
-        return summary
-
-
-def _save_summary(
-    stats: Stats, workspace: Workspace, writer: Writer, findings: Findings | None = None
-) -> None:
-    workspace.save_summary(writer.details(stats) | {"student": findings})
-
-
-def _finished(item: Record | Failure, chain: Chain) -> Record:
-    return chain.finished(best_of(to_record(item)))
-
-
-def _read(pipeline: beam.Pipeline, files: Input, samples: int | None) -> Any:
-    """Gives the rows to ask, and the lines that cannot be read."""
-    settings = dataclasses.asdict(files.settings)
-    both = pipeline | "Read" >> _ReadRows(files.files, limit=files.limit, **settings)
-    repeat = beam.FlatMap(samples_of, samples).with_output_types(Any)
-    return [one | f"Samples{n}" >> repeat for n, one in enumerate(both)] if samples else both
-
-
-def _read_on_one_worker(pipeline: beam.Pipeline, file_job: FileJob) -> Any:
-    """Gives the rows to ask, and the records of those that the chain's first links settle."""
-    read = beam.FlatMap(_before_models, file_job.chain, file_job.items).with_output_types(Any)
-    items = pipeline | beam.Impulse() | "Read" >> read
-    return (
-        items | "ToAsk" >> beam.Filter(lambda item: isinstance(item, Row)),
-        items | "Settled" >> beam.Filter(lambda item: isinstance(item, Record)),
-    )
-
-
-def _before_models(_: Any, chain: Chain, items: Items) -> Iterator[Row | Record]:
-    return chain.unasked(items())
-
-
-def _run_to_end(pipeline: beam.Pipeline) -> collections.Counter[str]:
-    result = pipeline.run()
-    try:
-        state = result.wait_until_finish()
-    except KeyboardInterrupt:
-        with contextlib.suppress(NotImplementedError):
-            result.cancel()
-        raise
-    if state not in (PipelineState.DONE, None):
-        raise BeamVLLMError(f"The job ended in the state {state}. See the runner's logs.")
-    counts: collections.Counter[str] = collections.Counter()
-    with contextlib.suppress(NotImplementedError):
-        for one in result.metrics().query(MetricsFilter().with_namespace(NAMESPACE))["counters"]:
-            counts[one.key.metric.name] += one.result
-    return counts
+    def run(self, plan: Plan, source: Source, sink: FileSink, *, began: float) -> Report:
+        return run_in_pipeline(plan, source, sink, self._options, began=began)
 
 
 def _runner_name(options: PipelineOptions) -> str:
     return str(options.view_as(StandardOptions).runner).rpartition(".")[2]
 
 
-def _beam_options(words: Sequence[str]) -> PipelineOptions:
+def _beam_options(keys: Mapping[str, OtherKey], words: Sequence[str]) -> PipelineOptions:
+    """Returns Beam's options from a job's keys, and from a command's words, which win."""
+    given = keys["runner"].value if "runner" in keys else None
     chooser = Parser(add_help=False, allow_abbrev=False)
-    chooser.add_argument("--runner", default=LOCAL_RUNNER)
+    chooser.add_argument("--runner", default=str(given or LOCAL_RUNNER))
     chosen, words = chooser.parse_known_args(words)
     runner = _find_runner(chosen.runner)
 
     parser = Parser(add_help=False, allow_abbrev=False, conflict_handler="resolve")
     add_beam_flags(parser)
     spelling = {name[2:].replace("-", "_"): name for name in parser.flag_names}
+    may_be_the_runners = runner.endswith(_RUNNERS_WITH_OWN_FLAGS)
+    flagged = {word[2:].partition("=")[0] for word in words if word.startswith("--")}
     words = [_as_beam_spells(word, spelling) for word in words]
     if unknown := parser.parse_known_args(words, argparse.Namespace())[1]:
-        _refuse(unknown, parser.flag_names, runner.endswith(_RUNNERS_WITH_OWN_FLAGS))
+        _refuse_words(unknown, [*spelling], may_be_the_runners)
+    for name, (value, place) in keys.items():
+        if name not in spelling and (hint := _hint(name, [*spelling], may_be_the_runners, place)):
+            raise ConfigError(
+                f"{place + ': there' if place else 'There'} is no key {name!r}. {hint}"
+            )
+        if name not in (*flagged, "runner"):
+            words = [*_words_for(spelling.get(name, f"--{name}"), value, parser), *words]
+    parser.parse_known_args(words, argparse.Namespace())  # This checks the keys' values.
 
     # Workers import this package; the launcher's main module holds nothing that they need.
     options = PipelineOptions([*words, f"--runner={runner}"], save_main_session=False)
@@ -192,13 +113,28 @@ def _beam_options(words: Sequence[str]) -> PipelineOptions:
     return options
 
 
+def _words_for(flag: str, value: Any, parser: Parser) -> list[str]:
+    """Returns the words that give one of Beam's flags a key's value."""
+    if value is None:
+        return []
+    if parser.is_switch(flag):
+        try:
+            is_on = readers.switch(value)
+        except ValueError as error:
+            raise ConfigError(f"{flag[2:]}: {error}.") from None
+        off = f"--no_{flag[2:]}"
+        return [flag] if is_on else [off] * (off in parser.flag_names)
+    values = readers.as_text(list(value) if isinstance(value, list | tuple) else [value])
+    return [f"{flag}={json.dumps(one) if isinstance(one, dict | bool) else one}" for one in values]
+
+
 def _as_beam_spells(word: str, spelling: dict[str, str]) -> str:
     name, equals, value = word.partition("=")
     return spelling.get(name[2:], name) + equals + value if word.startswith("--") else word
 
 
 def _find_runner(name: str) -> str:
-    """Also imports the runner, which makes its own flags known."""
+    """Returns a runner's full name, and imports it, which makes its own flags known."""
     for known, path in _RUNNERS.items():
         if known.lower() in (name.lower(), name.lower() + "runner"):
             name = _RUNNERS[LOCAL_RUNNER] if known == "DirectRunner" else path
@@ -212,37 +148,54 @@ def _find_runner(name: str) -> str:
     return name
 
 
-def _refuse(unknown: list[str], beam_flags: list[str], may_be_the_runners: bool) -> None:
-    ours = build_parser().flag_names
-    flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+def _refuse_words(unknown: list[str], beam_names: list[str], may_be_the_runners: bool) -> None:
     if not unknown[0].startswith("-"):
+        is_job_file = unknown[0].endswith((".yaml", ".yml"))
         raise ConfigError(
-            f"{unknown[0]!r} belongs to no flag. Put quotes around a value that has spaces, and "
-            "name files with --input and --output."
+            f"{unknown[0]!r} belongs to no flag. "
+            + (
+                "A job file comes first, as in: beam-vllm run JOB.yaml --limit 3"
+                if is_job_file
+                else "Put quotes around a value that has spaces, and name files with --input and "
+                "--output."
+            )
         )
-    for flag in flags:
-        name = flag.lstrip("-")
-        if any(name in fields for fields in FIELDS.values()) and f"--{name}" not in ours:
-            hint = f"Did you mean --param {name}=VALUE?"
-        elif close := difflib.get_close_matches(f"--{name}", ours, n=1, cutoff=0.8):
-            hint = f"Did you mean {close[0]}?"
-        elif may_be_the_runners:
-            continue
-        elif close := difflib.get_close_matches(f"--{name}", beam_flags, n=1, cutoff=0.8):
-            hint = f"Did you mean {close[0]}?"
-        else:
-            close = [
-                our for our in ours if our.startswith(f"--{name}") or name.startswith(our[2:] + "_")
-            ]
-            guess = f"Did you mean {close[0]}? " if close else ""
-            hint = f"{guess}For a flag of the server, write --server_flag {name}[=VALUE]."
-        raise ConfigError(f"There is no flag {flag}. {hint}")
+    for flag in (word.partition("=")[0] for word in unknown if word.startswith("-")):
+        if hint := _hint(flag.lstrip("-"), beam_names, may_be_the_runners):
+            raise ConfigError(f"There is no flag {flag}. {hint}")
 
 
-def _prepare_dataflow(args: argparse.Namespace, engine: Engine, options: PipelineOptions) -> None:
-    """Opens no file, and reports all mistakes at once."""
+def _hint(name: str, beam_names: list[str], may_be_the_runners: bool, file: str = "") -> str | None:
+    """Says what an unknown name may have meant, or returns None if only the runner can know it.
+
+    A name from a `file` is answered with a key as that file would have it.
+    """
+    ours, show = [*KEYS, *NEGATIONS], repr if file else setting
+
+    def nearest(names: list[str]) -> list[str]:
+        return difflib.get_close_matches(name, names, n=1, cutoff=0.75)
+
+    if name in KEY_NAMES:
+        return f"Did you mean {show(KEY_NAMES[name])}?"
+    if any(name in fields for fields in FIELDS.values()):
+        pair = f"param: {{{name}: VALUE}}" if file else set_to("param", "VALUE", name)
+        return f"Did you mean {pair}?"
+    if close := nearest(ours):
+        return f"Did you mean {show(close[0])}?"
+    if may_be_the_runners:
+        return None
+    if close := nearest(beam_names):
+        return f"Did you mean {show(close[0])}?"
+    close = [our for our in ours if our.startswith(name) or name.startswith(our + "_")]
+    guess = f"Did you mean {show(close[0])}? " if close else ""
+    pair = f"server_flag: {{{name}: VALUE}}" if file else set_to("server_flag", "VALUE", name)
+    return f"{guess}For a flag of the server, write {pair}."
+
+
+def _prepare_dataflow(job: Job, engine: Engine, options: PipelineOptions) -> None:
+    """Reports all of a job's mistakes at once, before any file is opened."""
     values = options.get_all_options()
-    problems = [*_local_paths(args, values), *_worker_problems(engine, values)]
+    problems = [*_local_paths(job, values), *_worker_problems(engine, values)]
     if problems:
         raise ConfigError("\n  - ".join(["This job would fail on Dataflow:", *problems]))
     if not isinstance(engine, engines.Endpoint) and (values["disk_size_gb"] or 0) < _MIN_DISK_GB:
@@ -256,20 +209,21 @@ def _prepare_dataflow(args: argparse.Namespace, engine: Engine, options: Pipelin
         debug.number_of_worker_harness_threads = HARNESS_THREADS
 
 
-def _local_paths(args: argparse.Namespace, values: dict[str, Any]) -> Iterator[str]:
+def _local_paths(job: Job, values: dict[str, Any]) -> Iterator[str]:
+    inputs = job.input if isinstance(job.input, list) else ()
     shared = [
-        *(("input", path) for path in args.input),
-        ("output", args.output),
+        *(("input", path) for path in inputs if isinstance(path, str)),
+        ("output", job.output),
         # A template that starts with a column may be remote, and an absolute one in the image.
-        *(("image", path) for path in args.image or () if not path.startswith(("{", "/"))),
-        ("checkpoint_dir", args.checkpoint_dir),
+        *(("image", path) for path in job.image or () if not path.startswith(("{", "/"))),
+        ("checkpoint_dir", job.checkpoint_dir),
         *((flag, values[flag]) for flag in ("temp_location", "staging_location")),
     ]
     for flag, path in shared:
         if path and is_local(path):
             yield f"--{flag} {path} is on this machine, which workers cannot reach. Use gs://."
     for flag in ("model", "adapter", "chat_template"):
-        path = getattr(args, flag)
+        path = getattr(job, flag)
         if not path or not os.path.exists(path):
             continue
         if os.path.isabs(path):

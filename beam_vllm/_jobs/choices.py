@@ -1,4 +1,4 @@
-"""`--choices` from one word or a file: a list of labels, or labels with their descriptions."""
+"""Reads `choices` from one text or a file: a list of labels, or labels with descriptions."""
 
 import functools
 import json
@@ -6,12 +6,13 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from beam_vllm._core import LOG, ConfigError, Failure, cell_text, extension, fold
+from beam_vllm._core import LOG, ConfigError, Failure, cell_text, extension, fold, set_to, setting
 from beam_vllm._io import ReadSettings, read_file, read_lines
 from beam_vllm._tables.values.given_tables import GivenSettings, read_as_given
 
 _LABEL_COLUMNS = ("label", "labels", "choice", "choices", "category", "class", "intent", "topic")
 _DESCRIPTION_COLUMNS = ("description", "descriptions", "definition", "meaning", "explanation")
+_CHOICES = setting("choices")
 _MOST_TITLE_ROWS = 3
 _TYPED_TABLES = ("xlsx", "xlsm", "xls", "ods", "parquet", "jsonl")
 _HEADER = re.compile(rf"(?i)\W*\w+\W*[,;\t|]\W*({'|'.join(_DESCRIPTION_COLUMNS)})\W*$")
@@ -53,7 +54,7 @@ def choices_in_text(text: str, typed: str) -> Choices:
             given = json.loads(text)
         except ValueError as error:
             raise ConfigError(
-                f'--choices looks like JSON, but is no array such as ["yes", "no"]: {error}.'
+                f'{_CHOICES} looks like JSON, but is no array such as ["yes", "no"]: {error}.'
             ) from None
         if isinstance(given, dict) and not any(isinstance(v, list | dict) for v in given.values()):
             return _described(typed, given.items())
@@ -64,14 +65,14 @@ def choices_in_text(text: str, typed: str) -> Choices:
         if isinstance(given, list) and not any(isinstance(one, list | dict) for one in given):
             return list(map(cell_text, given))
         raise ConfigError(
-            '--choices must be JSON such as ["yes", "no"] or {"label": "description"}.'
+            f'{_CHOICES} must be JSON such as ["yes", "no"] or {{"label": "description"}}.'
         )
     lines = [line for line in text.splitlines() if line.strip()]
     choices = [choice.strip() for choice in (lines if len(lines) > 1 else text.split(","))]
     if len(choices) == 1:
         LOG.warning(
-            f"--choices has only one choice, so every answer will be {choices[0]!r}. For a file "
-            f"with a choice on each line, write --choices @{typed}."
+            f"{_CHOICES} has only one choice, so every answer will be {choices[0]!r}. For a file "
+            f"with a choice on each line, write {set_to('choices', f'@{typed}')}."
         )
     return choices
 
@@ -84,14 +85,14 @@ def _in_table(path: str, settings: ReadSettings) -> Choices:
     rows: list[list[Any]] = []
     for row in read_file(path, settings):
         if isinstance(row, Failure):
-            raise ConfigError(f"--choices cannot be read. {row.message}.")
+            raise ConfigError(f"{_CHOICES} cannot be read. {row.message}.")
         rows += [[*row]] if settings.header_line != 0 and not rows else []
         rows.append([*row.values()])
     return _in_rows(path, rows)
 
 
 def _in_rows(source: str, rows: list[list[Any]]) -> Choices:
-    """The header is the first row with a column of descriptions. A title may stand above it."""
+    """Returns a table's labels. Its header is the first row with a column of descriptions."""
     for place, row in enumerate(rows):
         names = [fold(cell_text(cell)) for cell in row]
         if len(names) > 1 and (

@@ -1,0 +1,273 @@
+"""Turns a plan into the steps of a pipeline."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import apache_beam as beam
+from apache_beam.pvalue import AsIter, AsSingleton
+from apache_beam.transforms.window import GlobalWindows
+from apache_beam.typehints.decorators import IOTypeHints
+from apache_beam.utils.windowed_value import WindowedValue
+
+from beam_vllm._beam.generate import run_step
+from beam_vllm._beam.metrics import StepMetrics
+from beam_vllm._beam.shuffling import Origin
+from beam_vllm._beam.upstream import is_bounded
+from beam_vllm._core import ConfigError, JobRow, errors_spelled, pickling, setting
+from beam_vllm._steps import FailureLimit
+from beam_vllm._tables.passes import Passes
+from beam_vllm._tables.plan import Plan
+from beam_vllm._tables.stages.base import Stage, TableSample
+from beam_vllm._tables.student import Census
+from beam_vllm.engines import Endpoint
+
+# A text's key, with its number of rows, its length, and its pickled `DistinctText`.
+_Counted = tuple[bytes, tuple[int, int, bytes]]
+
+
+class PlanOutput(NamedTuple):
+    """What a plan's steps give."""
+
+    # Between them these have a record for each row. A local runner would hold all the rows in
+    # memory to flatten them, so that is left to a caller that needs it.
+    records: list[beam.PCollection]
+    # For each stage that learned from the table, by its name: one pickle of what it prepared.
+    learned: dict[str, beam.PCollection]
+
+
+def label_of(stage: Stage) -> str:
+    """Returns the label of a stage's transform, which is a part of each of its steps' names."""
+    return stage.name.title().replace("_", "")
+
+
+def apply_plan(
+    plan: Plan, rows: beam.PCollection, unreadable: Sequence[beam.PCollection] = ()
+) -> PlanOutput:
+    """Adds the steps of each stage to a pipeline of `JobRow`s. No model sees the `unreadable`."""
+    open_rows, others = [rows], list(unreadable)
+    learned: dict[str, beam.PCollection] = {}
+    may_be_settled = has_answers = False
+    earlier: Stage | None = None  # The last stage that needed a model.
+    for stage in plan.stages:
+        label = label_of(stage)
+        if not (stage.step or stage.needs_sample):
+            outputs = _through_each([*open_rows, *others], stage, label)
+            open_rows, others = outputs[: len(open_rows)], outputs[len(open_rows) :]
+        else:
+            taken, passed = (
+                _split(open_rows, stage, label) if may_be_settled else (open_rows[0], [])
+            )
+            with errors_spelled(plan.spelling):
+                waits = _check_stream(stage, earlier, is_bounded(taken))
+            limit = FailureLimit()
+            if stage.step:
+                limit = plan.limit_of(
+                    stage.step, has_answers=has_answers, is_bounded=is_bounded(taken)
+                )
+            given, *prepared = taken | label >> _RunStage(stage, limit, waits=waits)
+            open_rows, earlier = [given, *passed], stage if stage.step else earlier
+            learned |= {stage.name: prepared[0]} if stage.needs_sample else {}
+        may_be_settled = may_be_settled or stage.may_settle
+        # The rows that one model leaves are no fair sample, so their failures say little.
+        has_answers = has_answers or stage.answers
+    records = [
+        collection | f"Records{number}" >> beam.Map(plan.record_of).with_output_types(Any)
+        for number, collection in enumerate([*open_rows, *others])
+    ]
+    return PlanOutput(records, learned)
+
+
+def _through_each(
+    collections: Sequence[beam.PCollection], stage: Stage, label: str
+) -> list[beam.PCollection]:
+    """Applies a stage that needs no model to each of the collections."""
+    sides = []
+    if stage.has("prepare"):
+        prepare = _Prepare(stage, FailureLimit())
+        sides.append(AsSingleton(collections[0] | f"{label}Prepare" >> prepare))
+    return [
+        rows | f"{label}{number}" >> beam.ParDo(_ProcessFn(stage), *sides).with_output_types(Any)
+        for number, rows in enumerate(collections)
+    ]
+
+
+def _split(
+    collections: Sequence[beam.PCollection], stage: Stage, label: str
+) -> tuple[beam.PCollection, list[beam.PCollection]]:
+    """Returns the rows that a stage takes, and those that go past it."""
+    taken, passed = [], []
+    for number, rows in enumerate(collections):
+        # These are filters because the Dask runner ignores output tags.
+        taken.append(rows | f"For{label}{number}" >> beam.Filter(_is_taken, stage, True))
+        passed.append(rows | f"Past{label}{number}" >> beam.Filter(_is_taken, stage, False))
+    return taken | f"AllFor{label}" >> beam.Flatten() if taken[1:] else taken[0], passed
+
+
+def _is_taken(item: Any, stage: Stage, wanted: bool) -> bool:
+    return stage.takes(item) == wanted
+
+
+def _check_stream(stage: Stage, earlier: Stage | None, ends: bool) -> bool:
+    """Returns whether a stage must wait for the GPU. It raises if a stream cannot do that."""
+    if stage.needs_sample and not ends:
+        raise ConfigError(
+            f"{setting(stage.name)} needs bounded input, as its promise is about the whole table. "
+            "Leave it out on a stream."
+        )
+    if not (earlier and earlier.step and stage.step) or earlier.step.id == stage.step.id:
+        return False
+    if any(isinstance(step.model.engine, Endpoint) for step in (earlier.step, stage.step)):
+        return False
+    if not ends:
+        raise ConfigError(
+            f"A stream would keep {setting(earlier.name)} and the {stage.name} loaded at once, "
+            "each on the whole GPU. Leave it out, or give it an Endpoint."
+        )
+    return True
+
+
+class _RunStage(beam.PTransform):
+    """Gives the rows that a stage makes of those that it takes, and what it prepared, if anything.
+
+    If it `waits`, a shuffle ends the work of the model before it, so that the two take turns.
+    """
+
+    def __init__(self, stage: Stage, limit: FailureLimit, *, waits: bool) -> None:
+        super().__init__()
+        self._stage, self._limit, self._waits = stage, limit, waits
+
+    def default_type_hints(self) -> IOTypeHints:
+        return IOTypeHints.empty()  # Beam would read them from `expand`, and warn.
+
+    def expand(self, rows: beam.PCollection) -> Any:
+        stage = self._stage
+        if self._waits:  # Beam's own pickler fails on a class that a worker cannot import.
+            rows = rows | "Pack" >> beam.Map(pickling.dumps).with_output_types(bytes)
+            rows = rows | "Wait" >> beam.Reshuffle() | "Unpack" >> beam.Map(_unpickled)
+        prepared = (
+            [rows | "Prepare" >> _Prepare(stage, self._limit)] if stage.has("prepare") else []
+        )
+        if stage.step and stage.asks:
+            rows = rows | "Answer" >> _Ask(stage, self._limit)
+        if stage.has("process"):
+            process = beam.ParDo(_ProcessFn(stage), *map(AsSingleton, prepared))
+            rows = rows | "Process" >> process.with_output_types(Any)
+        return rows, *prepared
+
+
+def _unpickled(data: bytes) -> Any:
+    return pickling.loads(data)
+
+
+class _Ask(beam.PTransform):
+    def __init__(self, stage: Stage, limit: FailureLimit) -> None:
+        super().__init__()
+        self._stage, self._limit = stage, limit
+
+    def expand(self, rows: beam.PCollection) -> beam.PCollection:
+        assert self._stage.step
+        return run_step(rows, self._stage.step, self._limit, self._stage.answered)
+
+
+class _Prepare(beam.PTransform):
+    """Calls a stage's `prepare` on one worker, and gives a pickle of what that returns."""
+
+    def __init__(self, stage: Stage, limit: FailureLimit) -> None:
+        super().__init__()
+        self._stage, self._limit = stage, limit
+
+    def expand(self, rows: beam.PCollection) -> beam.PCollection:
+        stage, sample = self._stage, []
+        if stage.needs_sample:
+            texts = (
+                rows
+                | "Texts" >> beam.FlatMap(_text_of, stage)
+                | beam.WindowInto(GlobalWindows())
+                | "CountEqual" >> beam.CombinePerKey(_merged)
+            )
+            total = beam.CombineGlobally(Census.total_of).with_output_types(Any)
+            census = AsSingleton(texts | beam.Map(_census_of).with_output_types(Any) | total)
+            sample = [AsIter(texts | "Sample" >> beam.Filter(_is_drawn, stage, census)), census]
+        return rows.pipeline | beam.Impulse() | beam.Map(_prepared, stage, self._limit, *sample)
+
+
+def _text_of(item: Any, stage: Stage) -> Iterable[_Counted]:
+    if text := stage.text_of(item):
+        yield text.key.to_bytes(8), (1, len(text.text), pickling.dumps(text))
+
+
+def _merged(equal: Iterable[tuple[int, int, bytes]]) -> tuple[int, int, bytes]:
+    merged = (0, 0, b"")
+    for rows, length, text in equal:
+        merged = (merged[0] + rows, length, text) if rows else merged
+    return merged
+
+
+def _census_of(text: _Counted) -> Census:
+    _, (rows, length, _) = text
+    return Census(rows, 1, rows * length)
+
+
+def _is_drawn(text: _Counted, stage: Stage, census: Census) -> bool:
+    return bool(stage.is_drawn(census, int.from_bytes(text[0]), text[1][0]))
+
+
+def _prepared(
+    _: Any,
+    stage: Stage,
+    limit: FailureLimit,
+    drawn: Iterable[_Counted] = (),
+    census: Census = Census(),  # noqa: B008
+) -> bytes:
+    texts = [pickling.loads(data)._replace(rows=rows) for _, (rows, _, data) in drawn]
+    with Passes(lambda _: limit) as passes:
+        prepared = stage.prepare(passes, TableSample(texts, census))
+    if stage.answers and stage.step:
+        metrics = StepMetrics()
+        metrics.counts.update(passes.counts[stage.step.id])
+        del metrics.counts["saved_answers"]  # The step that asks about the other rows counts them.
+        metrics.report()
+    return pickling.dumps(prepared)
+
+
+class _ProcessFn(beam.DoFn):
+    """Gives a stage the rows that it takes, in batches of its size, and passes on the others."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+
+    def setup(self) -> None:
+        self._passes, self._is_loaded, self._prepared = Passes(), False, None
+
+    def start_bundle(self) -> None:
+        self._waiting: list[tuple[JobRow, Origin]] = []
+
+    def process(
+        self,
+        item: Any,
+        prepared: bytes | None = None,
+        timestamp: Any = beam.DoFn.TimestampParam,
+        window: Any = beam.DoFn.WindowParam,
+        pane: Any = beam.DoFn.PaneInfoParam,
+    ) -> Iterable[Any]:
+        stage = self._stage
+        if prepared is not None and not self._is_loaded:
+            self._is_loaded, self._prepared = True, pickling.loads(prepared)
+        if not stage.takes(item):
+            yield item
+        elif stage.batch_size == 1:
+            yield from stage.process([item], self._prepared, self._passes)
+        else:
+            self._waiting.append((item, Origin(timestamp, window, pane)))
+            if len(self._waiting) >= stage.batch_size:
+                yield from self._processed()
+
+    def finish_bundle(self) -> Iterable[Any]:
+        yield from self._processed()
+
+    def _processed(self) -> Iterator[WindowedValue]:
+        waiting, self._waiting = self._waiting, []
+        if waiting:
+            items = self._stage.process([item for item, _ in waiting], self._prepared, self._passes)
+            for item, (_, origin) in zip(items, waiting, strict=True):
+                yield origin.place(item)

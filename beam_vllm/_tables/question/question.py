@@ -1,0 +1,156 @@
+"""One question, checked and ready to be put to a model."""
+
+import contextlib
+import inspect
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from beam_vllm._core import FIELD, JobRow, Json, RowFault, Spelling, is_too_long, set_to
+from beam_vllm._io import ReadSettings
+from beam_vllm._steps import Step, make_step
+from beam_vllm._tables.question.batch import BatchRequestBuilder
+from beam_vllm._tables.question.checks import (
+    check_can_think,
+    check_examples,
+    check_student,
+    table_options,
+)
+from beam_vllm._tables.question.columns import AnswerColumns, ModelRecorder
+from beam_vllm._tables.question.examples import Examples
+from beam_vllm._tables.question.program_inputs import values_read_by
+from beam_vllm._tables.question.requests import RequestBuilder
+from beam_vllm._tables.question.row_programs import TableProgram, UserProgram
+from beam_vllm._tables.question.settings import TableSettings
+from beam_vllm._tables.values.answer_form import AnswerForm
+from beam_vllm._tasks import ModelSpec, Task, read_choices
+
+
+class Question:
+    """What each row is asked, and the columns that its answer becomes. Building it checks both.
+
+    Args:
+        task: That of the first model that is asked.
+        builder: Makes a row's request, without examples.
+        input_columns: Those of the job's input, if they are known.
+        read_settings: Those of the input's files, which may serve the examples too.
+        batch: Makes the requests of a batch file, whose lines go as they are.
+        output_format: That of the output, if there is one.
+
+    Attributes:
+        name: What a row's records for this question are kept by.
+        builder: Makes a row's request, with its examples.
+        plain_builder: Makes it without them.
+        options: What is added to a request that has a form. A batch file's get nothing.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        settings: TableSettings,
+        builder: RequestBuilder,
+        spelling: Spelling,
+        *,
+        input_columns: Sequence[str] = (),
+        read_settings: ReadSettings | None = None,
+        batch: BatchRequestBuilder | None = None,
+        output_format: str = "",
+    ) -> None:
+        self.name, self.settings, self.is_batch = settings.name, settings, batch is not None
+        options = table_options(task.name, settings)
+        self.options = None if batch else options
+        self.form, self.builder, self.plain_builder = _form_of(task, settings), builder, builder
+        self.examples: Examples | None = None
+        if settings.student:
+            check_student(task.name, settings)
+        if settings.examples is not None:
+            check_examples(task.name, settings)
+            self.examples = Examples(settings, builder, self.form, input_columns, read_settings)
+            self.builder = builder.with_examples(self.examples.shown_to)
+
+        kind, schema = task.name, task.answer_schema()
+        types: Json = {"sample": pa.int64()} if settings.answers_per_row else {}
+        self._step_fields: Json
+        if batch:
+            needs_usage = batch.task == "embed" and output_format == "batch"
+            kind, schema = "batch", None
+            self._step_fields = {
+                "request_fn": batch,
+                "program": batch.embed if needs_usage else None,
+            }
+        elif settings.program:
+            program = UserProgram(settings.program)
+            kind, schema = "program", program.schema
+            is_open = schema is None and settings.flatten
+            self.form = AnswerForm(schema, (), None, settings.answer_column or "", is_open=is_open)
+            # Only a result can prove that the program gives a confidence.
+            needs_trial = settings.min_confidence is not None
+            self._step_fields = {"program": program, "needs_trial": needs_trial}
+        else:
+            calls = TableProgram(task.name, settings, self.builder, schema, self.examples)
+            types |= calls.column_types
+            types |= {"confidence": pa.float64()} if options.confidence else {}
+            way = {"program": calls} if calls.is_needed else {"key_fn": self.builder.as_stored}
+            self._step_fields = {"request_fn": self.builder, "explain": _suggest_too_long, **way}
+        if not batch:
+            notes = {"show_form": not settings.show_form, "confidence": options.confidence}
+            self._step_fields["notes"] = self.builder.template_texts | notes
+        types |= {"answered_by": pa.string()} if settings.student else {}
+        self.columns = AnswerColumns(kind, schema, settings, types, spelling)
+        self._keeps_arrays = output_format == "parquet" and not batch
+
+    def step_for(self, model: ModelSpec, answered_by: str, **fields: Any) -> Step:
+        """Returns the step that puts this question to a model. `fields` are more of the step's."""
+        check_can_think(model, self.settings)
+        return make_step(
+            replace(model, table=self.options),
+            inference_args=self.settings.request_fields,
+            gather_seconds=self.settings.gather_seconds,
+            recorder=ModelRecorder(self.columns, answered_by, self._keeps_arrays),
+            **self._step_fields,
+            **fields,
+        )
+
+    def fields(self, input_columns: Sequence[str]) -> list[str]:
+        """Returns the cells that a row's request is made from, in an input with these columns."""
+        return ["url", "body"] if self.is_batch else self.builder.question_fields(input_columns)
+
+    def deciding_settings(self) -> Json:
+        """Returns what decides the answers, beside the settings that a step knows of."""
+        settings, examples = self.settings, self.examples
+        own = {name: getattr(settings, name) for name in ("vote", "vote_on", "combine_prompt")}
+        own["examples"] = examples and [examples.count, *map(list, examples.items)]
+        own["student"] = settings.student_share
+        if settings.program:
+            own["what the program reads"] = ["program", values_read_by(settings.program)]
+            with contextlib.suppress(TypeError, OSError):
+                own["program"] = inspect.getsource(settings.program)
+        return own
+
+    def checked_correction(self, values: Json) -> Json:
+        """Returns a person's values as a model's would be. Raises ValueError or RowFault."""
+        if "answer" in values:
+            values = values | {"answer": self.form.checked_part(values["answer"])}
+        self.columns.corrected(JobRow.of({}), dict(values))
+        return values
+
+    def about_answers(self) -> Json:
+        """Returns what `evaluate` needs to know of the answers, as the job's record has it."""
+        field = FIELD + (self.settings.vote_on or "")
+        voted = field if field in self.columns.types else ""
+        return {"labels": self.form.labels_by_key(), "voted": voted}
+
+
+def _form_of(task: Task, settings: TableSettings) -> AnswerForm:
+    form, choices = task.default_form(), settings.request_fields.get("choices")
+    labels = form.labels if form else () if choices is None else read_choices(choices).labels
+    return AnswerForm(task.answer_schema(), labels, form, settings.answer_column or "")
+
+
+def _suggest_too_long(fault: RowFault) -> RowFault:
+    advice = (
+        f" For such rows, set {set_to('too_long', 'truncate')} or {set_to('too_long', 'split')}."
+    )
+    return fault.reworded(fault.message + advice) if is_too_long(fault) else fault
