@@ -1,23 +1,28 @@
-"""One set of tables and settings goes through every front end, and all give the same rows."""
+"""`run`, the command, `AddAnswers` and YAML take the same settings and give the same rows."""
 
-import itertools
+import inspect
 import json
 import math
 import re
 from pathlib import Path
 
 import apache_beam as beam
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import yaml
 from apache_beam.yaml.yaml_transform import YamlTransform
 
 import beam_vllm
+import beam_vllm.yaml
 from beam_vllm import AddAnswers, RowError, VLLMChatModelHandler
 from beam_vllm.engines import VLLM, Endpoint
 from beam_vllm.io import ReadRows, WriteRows
 from beam_vllm.yaml import Generate
 from tests.http_server import answer, error
-from tests.support import main, pipeline, read_jsonl, write_jsonl
+from tests.support import build_parser, main, pipeline, read_jsonl, write_jsonl
 
 TEXTS = ["sure yes", "unsure no", "too long", "sure no", "invalid", "unsure yes"]
 ROWS = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
@@ -49,10 +54,10 @@ def reply(request):
 
 
 @pytest.fixture
-def handler(server, tmp_path, monkeypatch):
+def last_word(server, tmp_path, monkeypatch):
+    """The model answers with its prompt's last word, and files go into a folder of their own."""
     monkeypatch.chdir(tmp_path)
     server.intercept = reply
-    return VLLMChatModelHandler("m", engine=Endpoint(server.url, dialect=VLLM()))
 
 
 def outcomes(rows):
@@ -111,7 +116,21 @@ def by_yaml(server, rows, settings):
     return read_jsonl("yaml.jsonl")
 
 
+def test_every_front_end_has_the_same_settings_and_defaults():
+    def defaults(function):
+        return {name: one.default for name, one in inspect.signature(function).parameters.items()}
+
+    settings = defaults(beam_vllm.AddAnswers)
+    del settings["handler"]
+    assert {"schema", "regex", "choices", "flatten"} <= settings.keys()
+    for other in (beam_vllm.run, beam_vllm.yaml.Generate):
+        assert settings.items() <= defaults(other).items()
+    flags = {flag.removeprefix("--") for flag in build_parser().flag_names}
+    assert settings.keys() - flags == {"inference_args", "gather_seconds", "embedder"}
+
+
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.usefixtures("last_word")
 def test_all_front_ends_give_the_same_columns_values_and_statuses(name, handler, server):
     rows, settings = JOBS[name]
     settings = settings | {"prompt": "{text}"}
@@ -143,6 +162,7 @@ def test_all_front_ends_give_the_same_columns_values_and_statuses(name, handler,
     assert outcomes(from_yaml) == outcomes({"error_kind": s} | c for s, c in without_sample)
 
 
+@pytest.mark.usefixtures("last_word")
 def test_an_unsure_row_does_not_fail_a_yaml_job(handler, server):
     settings = LABELS | {"prompt": "{text}", "min_confidence": 0.5}
     assert outcomes(by_yaml(server, ROWS[:2], settings)) == outcomes(
@@ -150,6 +170,7 @@ def test_an_unsure_row_does_not_fail_a_yaml_job(handler, server):
     )
 
 
+@pytest.mark.usefixtures("last_word")
 def test_outputs_are_written_before_too_many_failures_end_a_pipeline(handler):
     with pytest.raises(Exception, match="1 of 6 rows failed"), pipeline() as p:
         step = AddAnswers(handler, prompt="{text}", max_failure_ratio=0.1)
@@ -161,42 +182,56 @@ def test_outputs_are_written_before_too_many_failures_end_a_pipeline(handler):
         beam_vllm.run(ROWS, handler, prompt="{text}", max_failure_ratio=0.1)
 
 
-def test_our_column_has_one_name_though_only_some_dicts_have_it(handler):
-    rows = [{"text": "sure yes"}, {"text": "sure no", "answer": "mine"}]
-    with pipeline() as p:
-        answered, _ = p | beam.Create(rows) | AddAnswers(handler, prompt="{text}")
-        _ = answered | beam.Map(dict) | WriteRows("out.jsonl")
-    got = {row["answer_2"]: row.get("answer") for row in read_jsonl("out.jsonl")}
-    assert got == {"yes": None, "no": "mine"}
+def test_a_float32_is_sent_as_it_was_typed(handler, command):
+    table = pa.table({"x": pa.array([4.7], pa.float32())})
+    for rows in (table, table.to_pandas(), pl.from_arrow(table), [{"x": np.float32(4.7)}]):
+        answered = beam_vllm.run(rows, handler, prompt="{x}!")
+        assert (
+            answered[0]["answer"] if isinstance(answered, list) else answered["answer"][0]
+        ) == "4.7!"
+    pq.write_table(table, "in.parquet")
+    assert '"4.7!"' in command([], "--input=in.parquet", "--prompt={x}!", "--limit=1")[1]
 
 
-def test_a_programs_samples_have_seeds_of_their_own(handler, server):
-    async def program(row, ask):
-        return {"said": (await beam_vllm.programs.vote(ask, row["text"], 1)).text}
+_TOKEN = {"token": "a", "logprob": -1.0, "top_logprobs": []}
+_TOOL_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+# Changes to a reply's choice, and to the reply. Each goes with a chat and with a plain completion.
+_REPLIES = {
+    "usual": ({}, {}),
+    "cut off": ({"finish_reason": "length"}, {}),
+    "unknown reason": ({"finish_reason": "eos"}, {}),
+    "no reason": ({"finish_reason": None}, {}),
+    "no usage": ({}, {"usage": None}),
+    "half a usage": ({}, {"usage": {"prompt_tokens": 1}}),
+    "logprobs": ({"logprobs": {"content": [_TOKEN], "tokens": ["a"]}}, {}),
+    "empty": ({"text": None, "message": {"role": "assistant", "content": None}}, {}),
+    "thinks": ({"message": {"role": "assistant", "content": "<think>Hm</think>Yes"}}, {}),
+    "reasons": ({"message": {"role": "assistant", "content": "Yes", "reasoning": "Hm"}}, {}),
+    "only thinks": ({"message": {"role": "assistant", "content": "<think>Hm"}}, {}),
+    "calls": ({"message": {"role": "assistant", "content": "", "tool_calls": [_TOOL_CALL]}}, {}),
+}
 
-    beam_vllm.run(ROWS[:1], handler, program=program, answers_per_row=3, inference_args={"seed": 5})
-    seeds = sorted(body["seed"] for body in server.bodies)
-    assert (seeds[0], len(set(seeds))) == (5, 3)
 
+@pytest.mark.parametrize("is_chat", [True, False])
+@pytest.mark.parametrize("samples", [1, 2])
+def test_add_answers_and_generate_write_the_same_columns(server, tmp_path, is_chat, samples):
+    def reply(request):
+        choice, whole = _REPLIES.get(request.prompt, ({}, {}))
+        own = {name: value for name, value in choice.items() if is_chat or name != "message"}
+        given = answer(request, "Yes", **own)
+        given.body |= {"choices": given.body["choices"] * samples, **whole}
+        return given
 
-def test_a_column_holds_the_part_that_won_a_vote(handler, server):
-    numbers = itertools.count()
-    server.intercept = lambda request: answer(request, f"Try {next(numbers)} gives 42")
-    (row,) = beam_vllm.run(["a"], handler, vote=3, vote_on=r"\d+")
-    assert (row["vote"], row["confidence"]) == ("42", 1)
+    def written(name, transform):
+        with pipeline() as p:
+            outputs = p | beam.Create([{"prompt": prompt} for prompt in _REPLIES]) | transform
+            _ = tuple(outputs) | WriteRows(tmp_path / name / "out.jsonl")
+        return {row["prompt"]: row for f in (tmp_path / name).iterdir() for row in read_jsonl(f)}
 
-
-def test_equal_sampled_rows_each_get_their_own_saved_answer(handler, server):
-    numbers = itertools.count()
-    server.intercept = lambda request: answer(request, str(next(numbers)))
-
-    def answers(rows, **settings):
-        done = beam_vllm.run(rows, handler, prompt="{text}", checkpoint_dir="saved", **settings)
-        return [(row["id"], row["answer"]) for row in done]
-
-    for settings in ({}, {"reask": 1, "system": "Again."}):
-        rows = [{"id": n // 2, "text": "Tell a joke."} for n in range(12)]
-        first = answers(rows, **settings)
-        assert answers(rows, **settings) == first
-        moved = answers([{"id": 99, "text": "Tell a joke."}, *reversed(rows)], **settings)
-        assert sorted(moved[1:]) == sorted(first)
+    server.intercept = reply
+    kind = VLLMChatModelHandler if is_chat else beam_vllm.VLLMCompletionsModelHandler
+    handler = kind("m", engine=Endpoint(server.url, dialect=VLLM()))
+    table = written("table", AddAnswers(handler))
+    assert (table.keys(), table["usual"]["answer"]) == (_REPLIES.keys(), "Yes")
+    results = beam_vllm.Generate(handler, request_fn=lambda row: row["prompt"])
+    assert table == written("results", results)

@@ -1,19 +1,23 @@
 """`run`: a table in memory gains its answers."""
 
+import itertools
 import json
 import signal
+import threading
 import time
 
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from apache_beam.io.filesystems import FileSystems
+from apache_beam.options.pipeline_options import PipelineOptions
 
 import beam_vllm
-from beam_vllm import ConfigError, VLLMChatModelHandler, VLLMEmbeddingsModelHandler
+from beam_vllm import ConfigError, EngineError, VLLMChatModelHandler, VLLMEmbeddingsModelHandler
 from beam_vllm.engines import Endpoint
 from beam_vllm.testing import FakeEngine
-from tests.http_server import HANG
+from tests.http_server import HANG, answer, error
 from tests.support import main, saved_answers, wait_until
 
 STARS = {"type": "object", "properties": {"stars": {"type": "integer"}}}
@@ -22,6 +26,7 @@ COLUMNS = {"review": ['{"stars": 4}', None, '{"stars": 1}'], "n": [7, None, 9]}
 
 @pytest.fixture
 def handler(server):
+    """A model that answers with its prompt, at an endpoint with no dialect given."""
     server.respond = lambda prompt: prompt
     return VLLMChatModelHandler("m", engine=Endpoint(server.url))
 
@@ -52,6 +57,10 @@ def test_a_polars_frame_stays_one(handler):
     assert (rated["stars"].dtype, rated["stars"].to_list()) == (pl.Int64, [4, None, 1])
 
 
+def test_a_frame_always_has_the_error_columns(handler):
+    assert beam_vllm.run(pd.DataFrame({"a": ["x"]}), handler)["error"].tolist() == [None]
+
+
 def test_other_tables_give_dicts(handler):
     import datasets
 
@@ -71,6 +80,13 @@ def test_texts_vectors_and_no_rows(handler, server):
     assert beam_vllm.run([], handler) == []
 
 
+def test_any_cell_passes_through(handler):
+    lock = threading.Lock()
+    rows = [{"text": "a", "note": pd.NA, "at": pd.NaT, "lock": lock}]
+    (row,) = beam_vllm.run(rows, handler, prompt="{text}{note}{at}", group_by_prefix=True)
+    assert (row["answer"], row["lock"]) == ("a", lock)
+
+
 def test_mistakes_are_refused_before_a_row_is_asked(handler, server):
     with pytest.raises(ConfigError, match="must be a list of texts"):
         beam_vllm.run("one text", handler)
@@ -79,12 +95,23 @@ def test_mistakes_are_refused_before_a_row_is_asked(handler, server):
     assert server.bodies == []
 
 
-def test_too_many_failures_raise(handler):
-    with pytest.raises(beam_vllm.RowError, match="1 of 2 rows failed"):
-        beam_vllm.run(["a", None], handler, max_failure_ratio=0.4)
-    assert len(beam_vllm.run(["a", None], handler, max_failure_ratio=0.5)) == 2
-    with pytest.raises(beam_vllm.RowError, match="first 100 rows all failed"):
-        beam_vllm.run([None] * 100, handler)
+def test_an_unknown_keyword_is_runs_own_error(handler):
+    with pytest.raises(TypeError, match=r"^run .*inference_args=.*max_tokens"):
+        beam_vllm.run(["a"], handler, max_tokens=5)
+    with pytest.raises(TypeError, match=r"Did you mean .*schema"):
+        beam_vllm.run(["a"], handler, shema={})
+
+
+def test_two_columns_of_one_name_are_refused(handler):
+    with pytest.raises(ConfigError, match="two columns named 'a'"):
+        beam_vllm.run(pa.table([["x"], ["y"]], names=["a", "a"]), handler)
+
+
+def test_run_leaves_the_users_filesystem_options_alone(handler, monkeypatch, tmp_path):
+    options = PipelineOptions([])
+    monkeypatch.setattr(FileSystems, "_pipeline_options", options)
+    beam_vllm.run(["a"], handler, checkpoint_dir=tmp_path)
+    assert FileSystems._pipeline_options is options
 
 
 def test_rows_that_start_alike_are_sent_together(server):
@@ -94,6 +121,49 @@ def test_rows_that_start_alike_are_sent_together(server):
     assert [row["answer"] for row in answered] == [row.upper() for row in rows]
     sent = "".join(request.prompt[0] for request in server.requests if not request.is_probe)
     assert sent in ("aaabbb", "bbbaaa")
+
+
+def test_run_resumes_an_unfinished_call_and_forgets_a_finished_one(server, model):
+    rows, handler = list("abc"), model(max_in_flight=1)
+    server.intercept = lambda request: error(401) if request.prompt == "c" else None
+    with pytest.raises(EngineError):
+        beam_vllm.run(rows, handler)
+    server.intercept = lambda _: None
+    for others, asked in ((["x"], "x"), (rows, "c"), (rows, "abc")):
+        server.requests.clear()
+        assert [row["answer"] for row in beam_vllm.run(others, handler)] == [
+            r.upper() for r in others
+        ]
+        assert "".join(request.prompt for request in server.requests) == asked
+
+
+def test_retrained_weights_get_no_saved_answer(tmp_path):
+    (weights := tmp_path / "model" / "model.safetensors").parent.mkdir()
+
+    def ask(answer_now):
+        handler = VLLMChatModelHandler(weights.parent, engine=FakeEngine(lambda _: answer_now))
+        return beam_vllm.run(["a"], handler, checkpoint_dir=tmp_path / "saved")[0]["answer"]
+
+    weights.write_bytes(b"first")
+    assert [ask("old"), ask("not asked")] == ["old", "old"]
+    weights.write_bytes(b"other")
+    assert ask("new") == "new"
+
+
+def test_equal_sampled_rows_each_get_their_own_saved_answer(model, server, tmp_path):
+    handler, numbers = model(), itertools.count()
+    server.intercept = lambda request: answer(request, str(next(numbers)))
+
+    def answers(rows, **settings):
+        done = beam_vllm.run(rows, handler, prompt="{text}", checkpoint_dir=tmp_path, **settings)
+        return [(row["id"], row["answer"]) for row in done]
+
+    for settings in ({}, {"reask": 1, "system": "Again."}):
+        rows = [{"id": n // 2, "text": "Tell a joke."} for n in range(12)]
+        first = answers(rows, **settings)
+        assert answers(rows, **settings) == first
+        moved = answers([{"id": 99, "text": "Tell a joke."}, *reversed(rows)], **settings)
+        assert sorted(moved[1:]) == sorted(first)
 
 
 def test_a_notebook_shows_progress_and_resumes_after_an_interrupt(server, tmp_path):

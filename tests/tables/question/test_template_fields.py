@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, Optional
 
 import apache_beam as beam
+import numpy as np
 import pydantic
 import pytest
 from apache_beam.ml.rag.types import Chunk, Content
@@ -59,6 +60,27 @@ def test_a_field_is_found_in_any_kind_of_object(chat, kind):
         beam_vllm.run(rows, chat, prompt="{id} {books[0].titel}")
     answers, (message,) = add_answers(rows, chat, "{id} {books[0].titel}")
     assert (answers, 'Did you mean "books[0].title"' in message) == ([], True)
+
+
+def test_templates_reach_nested_cells_and_no_attribute(chat):
+    row = {
+        "book": {"title": "Salt", "tags": np.array(["a", "b"])},
+        "a.b": "column",
+        "a": {"b": "nested"},
+        "text": '[{"x": 5}]',
+    }
+    prompt = "{book.title} {book[title]} {book['tags'][-1]} {a.b} {text[0].x}"
+    assert beam_vllm.run([row], chat, prompt=prompt)[0]["answer"] == "Salt Salt b column 5"
+    for name in ("book.keys", "text.__class__", "book.title.upper"):
+        with pytest.raises(ConfigError, match="no such column"):
+            beam_vllm.run([row], chat, prompt=f"{{{name}}}")
+
+
+def test_doubled_braces_around_a_column_are_warned_of(chat, caplog):
+    (row,) = beam_vllm.run(
+        [{"a": 1, "review": "x"}], chat, system="{a}", prompt="Rate: {{ review }}"
+    )
+    assert (row["answer"], "write {review}" in caplog.text) == ("Rate: { review }", True)
 
 
 class Book(NamedTuple):
