@@ -38,7 +38,7 @@ def run_in_pipeline(
     stages = [stage for stage in plan.stages if stage.name in learned]
     sides = [beam.pvalue.AsSingleton(learned[stage.name]) for stage in stages]
     _ = (
-        records
+        tuple(records)
         | "Write" >> beam.ptransform_fn(write_files)(writer)
         | "Summary" >> beam.Map(_save_details, sink.workspace, writer, stages, *sides)
     )
@@ -78,7 +78,7 @@ def _all_rows(_: Any, read: Callable[[], Iterable[JobRow]]) -> Iterable[Any]:
 
 
 def _save_details(
-    stats: Stats, workspace: Workspace, writer: Writer, stages: list[Stage], *learned: bytes
+    stats: Stats, workspace: Workspace, writer: Writer, stages: list[Stage], *learned: Any
 ) -> None:
     details = writer.details(stats)
     prepared = dict(zip(stages, map(pickling.loads, learned), strict=True))

@@ -81,12 +81,12 @@ def _through_each(
     collections: Sequence[beam.PCollection], stage: Stage, label: str
 ) -> list[beam.PCollection]:
     """Applies a stage that needs no model to each of the collections."""
-    sides = []
+    sides = {}
     if stage.has("prepare"):
         prepare = _Prepare(stage, FailureLimit())
-        sides.append(AsSingleton(collections[0] | f"{label}Prepare" >> prepare))
+        sides["prepared"] = AsSingleton(collections[0] | f"{label}Prepare" >> prepare)
     return [
-        rows | f"{label}{number}" >> beam.ParDo(_ProcessFn(stage), *sides).with_output_types(Any)
+        rows | f"{label}{number}" >> beam.ParDo(_ProcessFn(stage), **sides).with_output_types(Any)
         for number, rows in enumerate(collections)
     ]
 
@@ -150,7 +150,8 @@ class _RunStage(beam.PTransform):
         if stage.step and stage.asks:
             rows = rows | "Answer" >> _Ask(stage, self._limit)
         if stage.has("process"):
-            process = beam.ParDo(_ProcessFn(stage), *map(AsSingleton, prepared))
+            sides = {"prepared": AsSingleton(prepared[0])} if prepared else {}
+            process = beam.ParDo(_ProcessFn(stage), **sides)
             rows = rows | "Process" >> process.with_output_types(Any)
         return rows, *prepared
 
@@ -245,10 +246,10 @@ class _ProcessFn(beam.DoFn):
     def process(
         self,
         item: Any,
-        prepared: bytes | None = None,
         timestamp: Any = beam.DoFn.TimestampParam,
         window: Any = beam.DoFn.WindowParam,
         pane: Any = beam.DoFn.PaneInfoParam,
+        prepared: bytes | None = None,
     ) -> Iterable[Any]:
         stage = self._stage
         if prepared is not None and not self._is_loaded:

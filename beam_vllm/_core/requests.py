@@ -2,41 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 from beam_vllm._core import pickling
+from beam_vllm._core.fields import ChatFields, CompletionsFields, EmbeddingsFields, RequestFields
 
 Json = dict[str, Any]
 Route = Literal["completions", "chat/completions", "embeddings"]
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_EVERYWHERE = _names(
-    "add_special_tokens cache_salt priority request_id truncate_prompt_tokens truncation_side user"
-)
-_SAMPLING = _EVERYWHERE | _names("""
-    allowed_token_ids bad_words echo ec_transfer_params frequency_penalty ignore_eos
-    include_stop_str_in_output kv_transfer_params length_penalty logit_bias logprob_token_ids
-    logprobs max_tokens min_p min_tokens n presence_penalty prompt_logprobs repetition_detection
-    repetition_penalty return_token_ids return_token_offsets return_tokens_as_token_ids
-    routed_experts_prompt_start seed session_id skip_special_tokens spaces_between_special_tokens
-    stop stop_token_ids structured_outputs temperature thinking_token_budget top_k top_p
-    use_beam_search vllm_xargs watermarking
-""")
-_CHAT_ONLY = _names("""
-    add_generation_prompt chat_template chat_template_kwargs continue_final_message documents
-    include_reasoning media_io_kwargs mm_processor_kwargs parallel_tool_calls reasoning_effort
-    return_prompt_text tool_choice tools top_logprobs
-""")
-
 # All but `model` and the prompt itself.
 FIELDS: dict[Route, frozenset[str]] = {
-    "completions": _SAMPLING | _names("suffix"),
-    "chat/completions": _SAMPLING | _CHAT_ONLY,
-    "embeddings": _EVERYWHERE | _names("dimensions padding use_activation"),
+    "completions": frozenset(CompletionsFields.__annotations__),
+    "chat/completions": frozenset(ChatFields.__annotations__),
+    "embeddings": frozenset(EmbeddingsFields.__annotations__),
 }
 # Chat templates name the switch in either way, and ignore the other.
 NO_THINKING: Json = {"enable_thinking": False, "thinking": False}
@@ -62,7 +41,10 @@ class OpenAIChatMessage:
 
 @dataclass(init=False)
 class Request:
-    """One row's question. It is checked when it is sent, so a bad one fails only its own row.
+    """What one row asks. It is checked when it is sent, so a bad one fails only its own row.
+
+    Example:
+        Request("Is ice cold?", choices=["yes", "no"], temperature=0)
 
     Args:
         prompt: Text, token ids or chat messages, as the handler takes them.
@@ -92,7 +74,7 @@ class Request:
         choices: Sequence[str] | Mapping[str, str] | None = None,
         adapter: str | None = None,
         extra_body: Mapping[str, Any] | None = None,
-        **params: Any,
+        **params: Unpack[RequestFields],
     ) -> None:
         self.prompt = prompt
         self.schema = schema
@@ -100,7 +82,7 @@ class Request:
         self.choices = listed(choices)
         self.adapter = adapter
         self.extra_body = extra_body
-        self.params = params
+        self.params = dict(params)
 
     def __getstate__(self) -> bytes:
         # A schema is often a class of the main module, which a worker cannot import.
@@ -111,7 +93,7 @@ class Request:
 
 
 def changed(request: Any, **changes: Any) -> Request:
-    """A copy of a request or a bare prompt, with other arguments."""
+    """Returns a copy of a request or a bare prompt, with other arguments."""
     if not isinstance(request, Request):
         return Request(**{"prompt": request, **changes})
     own = dict(vars(request))

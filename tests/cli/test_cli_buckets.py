@@ -53,7 +53,7 @@ def test_an_output_is_downloaded_only_if_it_was_written_again(asked, bucket, mon
 
 
 @pytest.mark.parametrize(
-    "step", ["io._output.replace_file", "_tables.workspace.Workspace.record_tags"]
+    "step", ["_io._output.replace_file", "_tables.memory.workspace.Workspace.record_tags"]
 )
 def test_a_run_that_dies_before_or_after_its_renames_resumes(asked, bucket, job, monkeypatch, step):
     def die(*_):

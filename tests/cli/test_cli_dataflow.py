@@ -35,7 +35,7 @@ def test_a_sound_job_is_submitted_with_several_threads(submit):
     assert (job["sdk_container_image"], job["dataflow_service_options"]) == ("image", [GPU])
     transforms = job["graph"].components.transforms.values()
     shuffles = [t.unique_name for t in transforms if "group_by_key" in t.spec.urn]
-    assert any(name.startswith("Generate/") for name in shuffles), "rows would stay on one worker"
+    assert any(name.startswith("Model/") for name in shuffles), "rows would stay on one worker"
     assert not any("Progress" in t.unique_name for t in transforms)
 
 

@@ -58,7 +58,7 @@ class TableKeywords(TypedDict, total=False):
     system: str | None
     image: str | Sequence[str] | None
     query: str | None
-    schema: type | Mapping[str, Any] | str | None
+    schema: Any
     regex: str | None
     choices: Iterable[str] | Mapping[str, str] | None
     multi_label: bool | None
