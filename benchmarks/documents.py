@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from beam_vllm._core import CORES, Page
-from beam_vllm.io import Input, ReadSettings
+from beam_vllm._io import Input, ReadSettings
 from tests.io.documents import pdf
 
 _WORDS = "the of a rent is due on each month and tenant shall pay to landlord within days".split()  # noqa: SIM905

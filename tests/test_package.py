@@ -1,6 +1,8 @@
 """The shape of the package: its names, its layers and its weight."""
 
 import ast
+import collections
+import graphlib
 import importlib
 import importlib.metadata
 import subprocess
@@ -52,6 +54,24 @@ def test_imports_point_down_and_only_the_top_needs_beam():
             assert LAYER_OF[own] >= LAYER_OF["_beam"], f"{path} imports {name}"
         if top == "beam_vllm" and rest[0] != own and own != "examples":
             assert LAYER_OF[rest[0]] < LAYER_OF[own], f"{path} imports {name}"
+
+
+def test_no_imports_go_in_a_circle():
+    graph = collections.defaultdict(set)
+    for path, _, name in imports():
+        own = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        as_path = ROOT.joinpath(*name.split("."))
+        is_module = as_path.is_dir() or as_path.with_name(f"{as_path.name}.py").exists()
+        graph[own].add(name if is_module else name.rpartition(".")[0])
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 200
+
+
+def test_the_folders_of_the_table_job_import_only_those_below():
+    order = ["values", "question", "corrections", "student", "memory", "ends", "stages"]
+    for path, own, name in imports():
+        folder, parts = path.parent.name, name.split(".")
+        if own == "_tables" and folder in order and parts[1:2] == ["_tables"] and parts[2] in order:
+            assert order.index(parts[2]) <= order.index(folder), f"{path} imports {name}"
 
 
 def test_every_import_is_declared():

@@ -82,6 +82,7 @@ from beam_vllm._core.rows import (
     to_text,
     unused_name,
 )
+from beam_vllm._core.signatures import shows_keywords
 from beam_vllm._core.weights import (
     hub_commit,
     local_fingerprint,

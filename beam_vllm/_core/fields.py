@@ -82,12 +82,33 @@ class EmbeddingsFields(_EveryRoute, total=False):
     use_activation: bool | None
 
 
-class RequestFields(CompletionsFields, ChatFields, EmbeddingsFields, total=False):
+class _HostedFields(TypedDict, total=False):
+    """Those that OpenAI's API has beside vLLM's, which an `Endpoint` with no dialect takes."""
+
+    audio: Any
+    function_call: Any
+    functions: Any
+    metadata: Any
+    modalities: Any
+    moderation: Any
+    prediction: Any
+    prompt_cache_key: Any
+    prompt_cache_options: Any
+    prompt_cache_retention: Any
+    safety_identifier: Any
+    service_tier: Any
+    store: Any
+    verbosity: Any
+    web_search_options: Any
+
+
+class RequestFields(CompletionsFields, ChatFields, EmbeddingsFields, _HostedFields, total=False):
     """The keywords of a `Request`: every route's fields, and those that this library translates."""
 
     best_of: int | None
     extra_headers: Mapping[str, Any] | None
     extra_query: Mapping[str, Any] | None
+    grammar: str | None
     guided_choice: Sequence[str] | None
     guided_grammar: str | None
     guided_json: Any
@@ -95,4 +116,5 @@ class RequestFields(CompletionsFields, ChatFields, EmbeddingsFields, total=False
     max_completion_tokens: int | None
     query: str | None
     response_format: Any
+    structural_tag: Any
     timeout: Any

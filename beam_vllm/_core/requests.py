@@ -6,6 +6,7 @@ from typing import Any, Literal, Unpack
 
 from beam_vllm._core import pickling
 from beam_vllm._core.fields import ChatFields, CompletionsFields, EmbeddingsFields, RequestFields
+from beam_vllm._core.signatures import shows_keywords
 
 Json = dict[str, Any]
 Route = Literal["completions", "chat/completions", "embeddings"]
@@ -65,6 +66,7 @@ class Request:
     extra_body: Mapping[str, Any] | None
     params: dict[str, Any]
 
+    @shows_keywords
     def __init__(
         self,
         prompt: Any,

@@ -15,6 +15,7 @@ from beam_vllm._core import (
     find_files,
     set_to,
     setting,
+    shows_keywords,
 )
 from beam_vllm._io import Destination, Input
 from beam_vllm._jobs.description import describe_job
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from beam_vllm._jobs.launcher import Launcher
 
 
+@shows_keywords
 @dropped_interrupts_resent()
 def run_job(path: str | os.PathLike[str] | None = None, **keys: Unpack[JobKeys]) -> Report:
     """Does what `beam-vllm run` does, and returns the report in place of printing it.

@@ -6,7 +6,7 @@ import docx
 import pytest
 
 from beam_vllm._core import find_files
-from beam_vllm.io import Input, ReadSettings
+from beam_vllm._io import Input, ReadSettings
 from tests.io.documents import pdf, picture, text_at, word
 from tests.io.test_read_rows import read
 from tests.io.test_read_sources import claiming, save, zipped

@@ -18,8 +18,9 @@ import xlwt
 
 from beam_vllm import ConfigError
 from beam_vllm._core import Layout, Record
+from beam_vllm._io import ReadSettings, Stats, _formats, _xlsx, read_file
 from beam_vllm._tables.values.schema_types import arrow_type, conform
-from beam_vllm.io import ReadRows, ReadSettings, Stats, WriteRows, _formats, _xlsx, read_file
+from beam_vllm.io import ReadRows, WriteRows
 from tests.io.test_read_rows import read
 from tests.io.test_read_sources import ods_of, save
 from tests.io.test_write_rows import row, write

@@ -15,7 +15,8 @@ import pytest
 
 from beam_vllm import ConfigError
 from beam_vllm._core import find_files
-from beam_vllm.io import ReadRows, read_text
+from beam_vllm._io import read_text
+from beam_vllm.io import ReadRows
 from tests.io.test_read_rows import read
 
 CSV = b"sku,note\nA1,Rattles\nB2,Sturdy\n"

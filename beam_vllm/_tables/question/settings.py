@@ -140,7 +140,7 @@ class TableSettings:
     vote: int | None = _setting(None, "N", "Take the commonest answer of up to this many samples.")
     vote_on: str | None = _setting(
         None, "FIELD", "Vote on this field of the schema, or on the last match of this regex.")
-    too_long: str = _setting(
+    too_long: Literal["fail", "truncate", "split"] = _setting(
         "fail", "HOW", "For a prompt that does not fit the context: fail, truncate or split.")
     combine_prompt: str | None = _setting(
         None, "TEMPLATE", "For split, a template that joins the pieces' {answers}.")
