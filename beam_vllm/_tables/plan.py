@@ -37,7 +37,7 @@ from beam_vllm._tables.stages.model import AskModel
 from beam_vllm._tables.stages.samples import Samples
 from beam_vllm._tables.stages.student import UseStudent
 from beam_vllm._tables.values.input_rows import InputRows
-from beam_vllm._tasks import ModelSpec, Task, digest, make_model, model_of
+from beam_vllm._tasks import ModelSpec, digest, make_model, model_of
 
 
 @dataclass(frozen=True)
@@ -115,11 +115,10 @@ def build_plan(
     if fallback and (batch or fallback.task_class is not model.task_class):
         raise ConfigError(f"{setting('fallback')} must do the same task, on a table's rows.")
     ratio, model = checked_ratio(settings.max_failure_ratio), model.identified()
-    task = model.task(settings.request_fields)
     question = Question(
-        task,
+        model,
         settings,
-        source.scan.builder if source else RequestBuilder(task.name, settings),
+        source.scan.builder if source else RequestBuilder(model.task_class.name, settings),
         spelling,
         input_columns=source.scan.column_names if source else (),
         read_settings=source.read_settings if source else None,
@@ -128,7 +127,7 @@ def build_plan(
     )
     name, count = question.name, settings.answers_per_row
     samples = Samples(name, count) if count else None
-    models = _Models(question, task, model, fallback, spelling, source, sink)
+    models = _Models(question, model, fallback, spelling, source, sink)
 
     known = KnownAnswers()
     if source and sink:
@@ -161,7 +160,6 @@ class _Models:
     def __init__(
         self,
         question: Question,
-        task: Task,
         model: ModelSpec,
         fallback: ModelSpec | None,
         spelling: Spelling,
@@ -174,7 +172,7 @@ class _Models:
             shared.update(
                 saved_since=sink.saved_since, output_id=sink.output_id, readers=sink.readers
             )
-        asking = shared | {"group_by_prefix": _is_grouped(question, task, source)}
+        asking = shared | {"group_by_prefix": _is_grouped(question, model, source)}
         asking |= {"first_paths": source.scan.first_paths} if source else {}
 
         name = model.settings.model
@@ -211,14 +209,14 @@ def _embedder(settings: TableSettings, model: ModelSpec) -> ModelSpec:
     return given if isinstance(given, ModelSpec) else model_of(given, setting("embedder"))
 
 
-def _is_grouped(question: Question, task: Task, source: Source | None) -> bool:
+def _is_grouped(question: Question, model: ModelSpec, source: Source | None) -> bool:
     """Whether rows are sorted by their prefixes: as the user says, or else as the scan shows."""
     settings = question.settings
     if settings.group_by_prefix is not None or settings.program:
         return bool(settings.group_by_prefix)
     if not (source and source.scan.is_whole):
         return False
-    task.table = question.options
+    task = replace(model, table=question.options).task(settings.request_fields)
     return choose_grouping(task, source.scan.profile)
 
 

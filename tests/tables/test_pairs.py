@@ -10,13 +10,15 @@ import math
 import re
 import typing
 import zlib
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import beam_vllm
 from beam_vllm import ConfigError
 from tests.http_server import Reply, Server, answer, error
-from tests.support import read_jsonl, write_jsonl
+from tests.support import write_jsonl
 
 SCHEMA = {"type": "object", "properties": {"word": {"enum": ["yes", "no"]}}, "required": ["word"]}
 LABELS = {"choices": ["yes", "no"]}
@@ -103,6 +105,9 @@ class Model(Server):
             vectors = ([text.count("yes"), text.count("no"), 0.1] for text in texts)
             data = [{"index": n, "embedding": v, "score": v[0] / 2} for n, v in enumerate(vectors)]
             return Reply(body={"data": data})
+        if isinstance(parts := body["messages"][-1]["content"], list):  # It has an image.
+            content = "".join(part.get("text", "").partition("Answer in JSON")[0] for part in parts)
+            request = replace(request, body=body | {"messages": [{"content": content}]})
         text, is_small = request.prompt.partition("\n\nUse them")[0], body["model"] == "m"
         if len(text) > 700:
             return error(400, "The prompt is too long.")
@@ -126,7 +131,7 @@ def job_of(first, second):
     job = second | first | dict([next(iter(second.items()))])
     if "corrections" in job:
         value = "yes" if "schema" in job else in_form("yes", job)
-        name = "word" if "schema" in job else "answer"
+        name = "word" if "schema" in job else job.get("answer_column", "answer")
         job["corrections"] = [{"id": CORRECTED, name: value}]
     if "vote_on" in job and "schema" in job:
         job["vote_on"] = "word"
@@ -139,7 +144,9 @@ def table_of(job, model, name, **more):
     keys = {"model": "m", "engine": model.url, "engine_arg": {"dialect": "vllm"}, "all_rows": True}
     saved = {"checkpoint_dir": f"{name}-saved"} if "checkpoint_dir" in job else {}
     beam_vllm.run_job(input="in.jsonl", output=f"{name}.jsonl", **keys, **(job | saved), **more)
-    return read_jsonl(f"{name}.jsonl")
+    # A vote's samples are asked together, so any of them may be the first to fail.
+    lines = re.sub(r"At step \d+", "At a step", Path(f"{name}.jsonl").read_text()).splitlines()
+    return list(map(json.loads, lines))
 
 
 def check_table(table, rows, job):
@@ -151,6 +158,8 @@ def check_table(table, rows, job):
         text, kind = row["prompt"], row[f"{prefix}error_kind"]
         if "query" in job:
             assert row[f"{prefix}score"] == (text.count("yes") / 2 if text else None)
+        elif row.get(f"{prefix}answered_by") == "student":
+            assert row[prefix[:-1] or "answer"] == text.split()[-1] or not text.startswith("row")
         elif text.startswith("hard"):
             assert kind == (None if "fallback_model" in job else "invalid_request")
         elif text.startswith("long"):
@@ -177,26 +186,30 @@ def model(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("place", range(len(SETTINGS)), ids=map(name_of, SETTINGS))
 def test_a_setting_works_alone_and_with_each_later_one_or_is_refused(place, model):
-    first = SETTINGS[place]
+    first, faults = SETTINGS[place], []
     for number, second in enumerate(SETTINGS[place:]):
-        job, pair = job_of(first, second), f"{name_of(first)} with {name_of(second)}"
-        write_jsonl("in.jsonl", rows := rows_for(job))
-        model.requests.clear()
         try:
-            table = table_of(job, model, f"local{number}")
-        except ConfigError as refusal:
-            assert second is not first, refusal
-            assert not model.requests, f"{pair} was refused only after it had begun: {refusal}"
-            assert is_named(first, refusal) and is_named(second, refusal), f"{pair}: {refusal}"
-            continue
-        try:
-            check_table(table, rows, job)
-            assert table_of(job, model, f"beam{number}", runner="FnApiRunner") == table
-        except Exception as problem:
-            problem.add_note(pair)
-            raise
+            try_pair(first, second, model, number)
+        except Exception as fault:
+            faults.append(f"{name_of(first)} with {name_of(second)}: {fault!r}")
+    assert not faults, "\n".join(faults)
+
+
+def try_pair(first, second, model, number):
+    job = job_of(first, second)
+    write_jsonl("in.jsonl", rows := rows_for(job))
+    model.requests.clear()
+    try:
+        table = table_of(job, model, f"local{number}")
+    except ConfigError as refusal:
+        assert second is not first and not model.requests, refusal
+        assert is_named(first, refusal) and is_named(second, refusal), refusal
+        return
+    check_table(table, rows, job)
+    assert table_of(job, model, f"beam{number}", runner="FnApiRunner") == table
 
 
 def is_named(keys, refusal):
     """Whether a message names a setting, or one of those that it needs."""
-    return any(re.search(rf"\b{name}\b", str(refusal)) for name in keys)
+    names = [*keys, *keys.get("inference_args", ())]
+    return any(re.search(rf"\b{name}\b", str(refusal)) for name in names)

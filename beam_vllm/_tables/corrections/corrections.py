@@ -10,6 +10,7 @@ from beam_vllm._core import (
     Record,
     RowFault,
     find_files,
+    set_to,
     setting,
     to_json,
 )
@@ -47,8 +48,12 @@ class Corrections:
     ) -> None:
         if question.is_batch or question.columns.task in ("embeddings", "rerank"):
             if given is not None:
+                what = (
+                    "a batch file" if question.is_batch else set_to("task", question.columns.task)
+                )
                 raise ConfigError(
-                    f"{setting('corrections')} needs answers that a person can write."
+                    f"{setting('corrections')} needs answers that a person can write, which {what} "
+                    "does not give."
                 )
             raise ConfigError(
                 f"{(stored or migrated)[0].place} corrects another job's answers. Give the output "

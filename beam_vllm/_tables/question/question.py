@@ -32,7 +32,7 @@ class Question:
     """What each row is asked, and the columns that its answer becomes. Building it checks both.
 
     Args:
-        task: That of the first model that is asked.
+        model: The first one that is asked, whose task says what the answers are.
         builder: Makes a row's request, without examples.
         input_columns: Those of the job's input, if they are known.
         read_settings: Those of the input's files, which may serve the examples too.
@@ -48,7 +48,7 @@ class Question:
 
     def __init__(
         self,
-        task: Task,
+        model: ModelSpec,
         settings: TableSettings,
         builder: RequestBuilder,
         spelling: Spelling,
@@ -59,7 +59,8 @@ class Question:
         output_format: str = "",
     ) -> None:
         self.name, self.settings, self.is_batch = settings.name, settings, batch is not None
-        options = table_options(task.name, settings)
+        options = table_options(model.task_class.name, settings)
+        task = model.task(settings.request_fields)
         self.options = None if batch else options
         self.form, self.builder, self.plain_builder = _form_of(task, settings), builder, builder
         self.examples: Examples | None = None

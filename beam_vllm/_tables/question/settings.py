@@ -187,6 +187,11 @@ class TableSettings:
         for name, needed in _NEEDS.items():
             if self.is_given(name) and not self.is_given(needed):
                 raise ConfigError(f"{setting(name)} needs {setting(needed)}.")
+        if self.vote_on and self.multi_label:
+            raise ConfigError(
+                f"With {setting('multi_label')}, a vote is on the whole list. Remove "
+                f"{setting('vote_on')}."
+            )
         if self.is_given("embedder") and not (self.is_given("examples") or self.student):
             raise ConfigError(
                 f"{setting('embedder')} needs {setting('examples')} or {setting('student')}."
