@@ -211,5 +211,5 @@ def try_pair(first, second, model, number):
 
 def is_named(keys, refusal):
     """Whether a message names a setting, or one of those that it needs."""
-    names = [*keys, *keys.get("inference_args", ())]
+    names = [*keys, *keys.get("inference_args", ()), *["handler"] * ("task" in keys)]
     return any(re.search(rf"\b{name}\b", str(refusal)) for name in names)
