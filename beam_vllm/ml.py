@@ -22,6 +22,10 @@ __all__ = ["VLLMTextEmbeddings"]
 class VLLMTextEmbeddings(EmbeddingsManager):
     """Embeds text in `MLTransform`. A row that fails takes no other row with it.
 
+    Example:
+        embed = VLLMTextEmbeddings(handler, columns=["text"])
+        rows | MLTransform(write_artifact_location=folder).with_transform(embed)
+
     Args:
         handler: A `VLLMEmbeddingsModelHandler`.
         columns: The fields of each dict or Beam row whose text is replaced by its vector. Without

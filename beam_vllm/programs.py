@@ -21,6 +21,9 @@ async def reask(ask: _Ask, request: Any, times: int = 2) -> Any:
 
     An answer that `max_tokens` cut off is asked for with twice that limit instead. After `times`
     more tries, the last `RowError` is raised.
+
+    Example:
+        answer = await reask(ask, Request(row["text"], schema=Invoice))
     """
     for _ in range(times and positive_int("times", times)):
         try:
@@ -76,11 +79,14 @@ class Vote:
 async def vote(
     ask: _Ask, request: Any, samples: int = 5, key: Callable[[Any], Any] | None = None
 ) -> Vote:
-    """The commonest answer of up to `samples`, with `.text`, `.parsed` and `.confidence`.
+    """Returns the commonest answer of up to `samples`, with `.text`, `.parsed` and `.confidence`.
 
     It stops as soon as the winner cannot change. An invalid answer abstains, and so does one whose
     `key` is None. `key` takes what `ask` gave; by default, answers agree if their parsed values or
     their trimmed texts do. Of tied answers, the one whose key sorts first as JSON wins.
+
+    Example:
+        winner = await vote(ask, Request(row["text"], choices=["yes", "no"]))
     """
     left = positive_int("samples", samples)
 

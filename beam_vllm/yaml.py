@@ -115,7 +115,7 @@ class Generate(beam.PTransform):
 
 
 def _error_rows(record: Record, view: BeamRows, wide: BeamRows | None) -> Iterator[Any]:
-    """Beam YAML's own form, so that these can be flattened with other steps' errors."""
+    """Gives a failed row in Beam YAML's form of an error, which other steps' errors have too."""
     if isinstance(failure := view.output(record), Failure):
         element = failure.example
         if wide:
@@ -125,7 +125,7 @@ def _error_rows(record: Record, view: BeamRows, wide: BeamRows | None) -> Iterat
 
 
 def _row_or_error(record: Record, view: BeamRows) -> Any:
-    """With no output for errors, an unsure row stays among the others, and a failed one raises."""
+    """Returns the row of an answered or unsure record, and raises for a failed one."""
     output = view.row(record) if record.status == "unsure" else view.output(record)
     if isinstance(output, Failure):
         raise row_error(

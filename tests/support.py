@@ -76,7 +76,7 @@ class Sink:
 
 
 @dataclass
-class Run:
+class Outputs:
     results: list
     failures: list
     counters: collections.Counter
@@ -100,7 +100,7 @@ def finish(p, results, failures):
     for counter in metrics["counters"]:
         counters[counter.key.metric.name] += counter.result
     latencies = sum(entry.result.count for entry in metrics["distributions"])
-    return Run(sinks[0].read(), sinks[1].read(), +counters, latencies)
+    return Outputs(sinks[0].read(), sinks[1].read(), +counters, latencies)
 
 
 def source(p, rows):

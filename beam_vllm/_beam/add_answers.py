@@ -246,7 +246,7 @@ def _blank_row(schema: Any) -> dict[str, Any]:
 
 
 def _field_names(names: Iterable[str], taken: Sequence[str] = ()) -> list[str]:
-    """A field's name must be an identifier, so `place.city` becomes `place_city`."""
+    """Returns the names as a Beam schema's identifiers, so `place.city` becomes `place_city`."""
     chosen = list(taken)
     for name in names:
         name = re.sub(r"\W", "_", name).lstrip("_")
@@ -271,7 +271,7 @@ def _python_type(type_: pa.DataType, nullable: bool, null_items: bool) -> Any:
 
 @functools.cache
 def _row_class(type_: pa.DataType) -> Any:
-    """A named tuple, since Beam's Parquet sink takes no other nested row."""
+    """Returns a named tuple, since Beam's Parquet sink takes no other nested row."""
     names = _field_names(field.name for field in type_)
     types = [_python_type(field.type, True, True) for field in type_]
     return schemas.named_tuple_from_schema(

@@ -46,6 +46,9 @@ class ReadRows(beam.PTransform):
     Unpacks to `rows, failures`. Each row is a `Row`. Each malformed line is a `Failure` that names
     its file and line. On a cluster, even the rows of one file are spread over the workers.
 
+    Example:
+        rows, unreadable = pipeline | ReadRows("reviews.csv")
+
     Args:
         files: A path, folder or glob on any Beam filesystem, or several. May be compressed.
         columns: Columns that you will use. They show a header below a title, or rows under a key.
@@ -64,7 +67,7 @@ class ReadRows(beam.PTransform):
 
     @staticmethod
     def spelling(setting: Setting) -> str:
-        """How errors and failures name a setting."""
+        """Returns a setting's name for errors and failures."""
         keyword = as_python(setting) if setting.shown else f"{setting.name}="
         return f"{keyword} (--{setting.name} in the command)"
 
@@ -170,6 +173,9 @@ class WriteRows(beam.PTransform):
     An old file is replaced only when the new one is complete. The output is one dict: `files`,
     `failed_file`, `answered`, `failed` (a count for each kind), `first_failure`, `cut_off`,
     `prompt_tokens` and `completion_tokens`.
+
+    Example:
+        (answered, failures) | WriteRows("rated.parquet")
 
     Args:
         path: A file on any Beam filesystem, ending in .jsonl, .json, .csv, .tsv, .parquet, .xlsx

@@ -205,6 +205,9 @@ class Handler(ModelHandler):
 class VLLMCompletionsModelHandler(Handler):
     """Continues each prompt, which is text, token ids or a `Request`.
 
+    Example:
+        prompts | RunInference(VLLMCompletionsModelHandler("Qwen/Qwen3-8B-Base"))
+
     Args:
         model_name: A model on the Hugging Face hub, or a folder on the workers.
         vllm_server_kwargs: The server's flags, such as `{"max-model-len": 8192}`.
@@ -215,6 +218,9 @@ class VLLMCompletionsModelHandler(Handler):
 
 class VLLMChatModelHandler(Handler):
     """Answers each conversation, which is a list of messages, text (one turn) or a `Request`.
+
+    Example:
+        questions | RunInference(VLLMChatModelHandler("Qwen/Qwen3-8B"))
 
     Args:
         model_name: A model on the Hugging Face hub, or a folder on the workers.
@@ -249,6 +255,9 @@ class VLLMClassifyModelHandler(VLLMChatModelHandler):
     The inference has the `choice` (also as `text`), its `confidence`, the `probabilities` by label,
     and `label_share`: how much of the model's own probability the labels held. It takes the chat
     handler's arguments.
+
+    Example:
+        run(texts, VLLMClassifyModelHandler("Qwen/Qwen3-8B"), choices=["spam", "other"])
     """
 
     _task = "classify"
@@ -256,6 +265,9 @@ class VLLMClassifyModelHandler(VLLMChatModelHandler):
 
 class VLLMEmbeddingsModelHandler(Handler):
     """Gives each text, or list of token ids, its vector as a list of floats.
+
+    Example:
+        texts | RunInference(VLLMEmbeddingsModelHandler("intfloat/e5-small-v2"))
 
     Args:
         model_name: An embedding model on the Hugging Face hub, or a folder on the workers.
@@ -272,6 +284,10 @@ class VLLMRerankModelHandler(Handler):
     The prompt is the passage. Give the query as `Request(passage, query=...)`, or for all rows in
     `inference_args`.
 
+    Example:
+        handler = VLLMRerankModelHandler("cross-encoder/ms-marco-MiniLM-L6-v2")
+        run(pairs, handler, query="{question}", prompt="{passage}")
+
     Args:
         model_name: A cross-encoder on the Hugging Face hub, or a folder on the workers.
         vllm_server_kwargs: The server's flags.
@@ -285,6 +301,9 @@ class VLLMSelectModelHandler(Handler):
 
     The inference has the best one's `index` and `choice`, all the `scores`, their
     `probabilities` by choice, and the best one's as `confidence`.
+
+    Example:
+        run(["Ice is"], VLLMSelectModelHandler("Qwen/Qwen3-8B-Base"), choices=["cold", "hot"])
 
     Args:
         model_name: A model on the Hugging Face hub, or a folder on the workers.

@@ -21,6 +21,9 @@ _JSON_ESCAPES = {ord(c): f"\\u{ord(c):04x}" for c in "\x85\u2028\u2029"}
 class PostProcessor(beam.DoFn):
     """Writes one line for each result or failure, keyed or not.
 
+    Example:
+        results | beam.ParDo(PostProcessor()) | beam.io.WriteToText("out.txt")
+
     Args:
         format: "text" gives `prompt => answer`, with line breaks escaped. "jsonl" gives a JSON
             object. "raw" gives `str(example) + ": " + str(inference)`.

@@ -13,7 +13,7 @@ _CHECK = "_beam_vllm_failure_check"  # An attribute of the collection whose fail
 
 
 def upstream_of(collections: Iterable[beam.PCollection]) -> Iterator[beam.PCollection]:
-    """These collections, and all that they are made from."""
+    """Gives these collections, and all that they are made from."""
     seen, stack = set(), list(collections)
     while stack:
         collection = stack.pop()
@@ -24,7 +24,10 @@ def upstream_of(collections: Iterable[beam.PCollection]) -> Iterator[beam.PColle
 
 
 def is_bounded(elements: beam.PCollection) -> bool:
-    """Some steps lose the mark of an unbounded source, so look all the way upstream."""
+    """Whether a collection ends.
+
+    Some steps lose the mark of an unbounded source, so look all the way upstream.
+    """
     return all(collection.is_bounded for collection in upstream_of([elements]))
 
 
@@ -40,7 +43,7 @@ class _CheckFn(beam.DoFn):
 
 
 class CheckFailureRatio(beam.PTransform):
-    """For bounded input. Takes a step's outputs, and raises at the end if too many failed."""
+    """Takes a step's bounded outputs, and raises at their end if too many failed."""
 
     def __init__(self, most: float, spelling: Spelling) -> None:
         self._most, self._spelling = most, spelling

@@ -73,7 +73,7 @@ class _Status:
 
     @contextlib.contextmanager
     def showing(self, describe: Callable[[], str | tuple[str, float]]) -> Iterator[None]:
-        """`describe` gives a text, and for a bar also the share that is done."""
+        """Shows what `describe` gives: a text, and for a bar also the share that is done."""
         self._describe = describe
         try:
             yield
@@ -116,7 +116,10 @@ class _Handler(logging.Handler):
 
 @contextlib.contextmanager
 def logging_to_console(*, verbose: bool) -> Iterator[None]:
-    """Enter this before importing Beam, whose first warning would install a handler of its own."""
+    """Sends the log to the terminal.
+
+    Enter this before importing Beam, whose first warning would install a handler of its own.
+    """
     levels = {"": logging.INFO, "beam_vllm": logging.DEBUG} if verbose else _QUIET_LEVELS
     root, handler = logging.getLogger(), _Handler()
     before = {name: logging.getLogger(name).level for name in levels}

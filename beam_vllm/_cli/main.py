@@ -91,7 +91,7 @@ def _explain(error: Exception) -> int:
 
 @contextlib.contextmanager
 def _interruptible() -> Iterator[None]:
-    """Ctrl-C and `kill` both end in a KeyboardInterrupt, even if Beam wraps it on the way."""
+    """Makes Ctrl-C and `kill` end in a KeyboardInterrupt, even if Beam wraps it on the way."""
     interrupted = False
 
     def interrupt(number: int, frame: object) -> None:
@@ -133,7 +133,7 @@ def _servers_named(words: list[str], description: str) -> list[Folder]:
 
 
 def _is_same_model(name: str, model: str) -> bool:
-    """A model's folder can be spelled in several ways."""
+    """Whether two names are one model's, whose folder can be spelled in several ways."""
     return os.path.realpath(name) == os.path.realpath(model)
 
 

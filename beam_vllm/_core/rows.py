@@ -33,13 +33,13 @@ def fold(name: str) -> str:
 
 
 def columns_like(name: str, columns: Iterable[str]) -> list[str]:
-    """The column with exactly this name, or else all whose names fold to the same."""
+    """Returns the column with exactly this name, or else all whose names fold to the same."""
     similar = [column for column in columns if fold(column) == fold(name)]
     return [name] if name in similar else similar
 
 
 def unused_name(name: str, taken: Iterable[str]) -> str:
-    """`name`, or the first of `name_2`, `name_3`, ... that no taken name resembles."""
+    """Returns `name`, or the first of `name_2`, `name_3`, ... that no taken name resembles."""
     folded = {fold(other) for other in taken}
     candidate, number = name, 1
     while fold(candidate) in folded:
@@ -51,7 +51,7 @@ def unused_name(name: str, taken: Iterable[str]) -> str:
 def free_names(
     keys: Iterable[str], taken: Iterable[str], answer_column: str = ""
 ) -> dict[str, str]:
-    """A name for each added column. The taken names stay, then a schema's fields, then ours."""
+    """Returns a name for each added column. A schema's fields choose before our own columns do."""
     free, taken = dict.fromkeys(keys, ""), list(taken)
     for key in sorted(free, key=lambda key: not key.startswith(FIELD)):
         name = key.removeprefix(FIELD)
@@ -153,7 +153,7 @@ def as_row(element: Any) -> Row:
 
 
 def plain(cell: Any) -> Any:
-    """Nested Beam rows become dicts, arrays become lists, and pandas' missing values None."""
+    """Returns a cell with dicts for Beam rows, lists for arrays, and None for pandas' blanks."""
     if isinstance(cell, str):
         return cell
     if type(cell).__name__ in ("NAType", "NaTType"):
@@ -170,7 +170,7 @@ def plain(cell: Any) -> Any:
 
 
 def jsonable(value: Any) -> Any:
-    """Any value as JSON holds it. JSON has no NaN, so that becomes None."""
+    """Returns any value as JSON holds it. JSON has no NaN, so that becomes None."""
     if isinstance(value, enum.Enum):
         return jsonable(value.value)
     if hasattr(type(value), "model_dump"):
@@ -200,7 +200,10 @@ def _is_dataclass(value: Any) -> bool:
 
 
 def cell_text(cell: Any) -> str:
-    """A missing value is empty, and an accent is one character however it was saved."""
+    """Returns a cell as a prompt shows it.
+
+    A missing value is empty, and an accent is one character however it was saved.
+    """
     cell = plain(cell)
     # pandas makes floats of a column of whole numbers wherever one cell is blank.
     if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e16:
@@ -216,7 +219,7 @@ def to_json(value: Any) -> bytes:
 
 
 def to_text(value: Any) -> str:
-    """A cell as one piece of text. Lists and objects become JSON. Checkpoint keys rest on this."""
+    """Returns a cell as text, with lists and objects as JSON. Checkpoint keys rest on this."""
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, bytes | datetime.date | datetime.time):

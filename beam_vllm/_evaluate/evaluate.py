@@ -36,6 +36,9 @@ def evaluate(
 ) -> Evaluation:
     """Scores answered tables, and compares each with the first. It starts no engine.
 
+    Example:
+        print(evaluate("sample.xlsx", gold_table="checked.xlsx"))
+
     Args:
         tables: Paths of outputs, DataFrames or lists of rows. Their rows are paired by input cells.
         gold: The column of right answers, or one for each field. It is in `gold_table`, or else in

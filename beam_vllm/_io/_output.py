@@ -117,7 +117,7 @@ class Destination:
         return [f"{stem}-{n:05}-of-{self.num_shards:05}{ending}" for n in range(self.num_shards)]
 
     def existing_shards(self) -> list[str]:
-        """However many there were."""
+        """Returns the shards that exist, whatever their number was."""
         stem, ending = self._stem_and_ending
         name = f"{glob.escape(os.path.basename(stem))}-?????-of-?????{ending}"
         return list_files(os.path.dirname(stem) or ".", name)
@@ -156,7 +156,7 @@ class RecordsFile(Protocol):
     path: str
 
     def line(self, record: Record) -> bytes:
-        """A record's line in the file, or nothing."""
+        """Returns a record's line in the file, or nothing."""
 
     def first_lines(self) -> Iterable[bytes]: ...
 
@@ -193,7 +193,7 @@ class Writer:
         return self.all_rows or is_lined_up or self.destination.format == "batch"
 
     def finish(self, spool: Spool) -> Stats:
-        """All the other steps, for rows that one spool has taken."""
+        """Takes all the other steps, for the rows of one spool."""
         spool.flush()
         return self.commit([self.write(file) for file in self.files_for(spool.flushed)])
 

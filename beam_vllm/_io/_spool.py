@@ -101,12 +101,12 @@ class Spool:
 
 
 def _pickled(record: Record) -> bytes:
-    """Only the fields that a file's writer needs."""
+    """Pickles those of a record's fields that a file's writer needs."""
     return pickling.dumps(record[:_WRITTEN_FIELDS])
 
 
 def copy_stored(segments: Iterable[Segment], file: IO[bytes]) -> None:
-    """Compressed pieces can simply follow one another."""
+    """Copies the stored lines to a file, in which compressed pieces can follow one another."""
     for segment in segments:
         with open_plain(segment.path) as source:
             source.seek(segment.offset)

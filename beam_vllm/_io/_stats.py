@@ -36,7 +36,10 @@ class LinePosition(tuple[int, int]):
 
 @dataclasses.dataclass
 class Column:
-    """`first_seen` puts columns in the same order however the rows were spread over workers."""
+    """What is known of one column.
+
+    `first_seen` puts columns in the same order however the rows were spread over workers.
+    """
 
     first_seen: tuple[tuple[int, int], int]
     kinds: set[str]
@@ -167,7 +170,7 @@ class Stats:
         self.first_problems[status] = min(problem, self.first_problems.get(status, problem))
 
     def about_columns(self, names: dict[str, str]) -> Json:
-        """By this, `evaluate` tells the model's columns, which have `names`, from the input's."""
+        """Returns what tells the model's columns, which have `names`, from the input's."""
         types = {key: str(type_) for key, type_ in self.layout.types.items()}
         return {"columns": names, "input_columns": self.cell_names(), "types": types}
 
@@ -175,7 +178,7 @@ class Stats:
         return _in_order(self.cells)
 
     def added_names(self, also_taken: Iterable[str] = ()) -> dict[str, str]:
-        """Each added column's name, by key. Every view of the records takes its names from here."""
+        """Returns each added column's name by its key, for every view of the records."""
         keys = _in_order(self.added) if self.answers else [*(self.layout.types or ANSWER_COLUMNS)]
         keys.extend(ERROR_COLUMNS if self.all_rows else ())
         keys.extend([CONFIRMED] if self.has_marks else ())
@@ -184,7 +187,7 @@ class Stats:
 
 
 def whole_row(record: Record, names: Mapping[str, str]) -> Json:
-    """The cells, and the added columns under their `names`."""
+    """Returns the cells, and the added columns under their `names`."""
     if "error" in names or "answered_by" in names:  # Such rows differ in the columns they have.
         added = with_errors(record)
         return record.cells | {name: added.get(key) for key, name in names.items()}
@@ -193,14 +196,14 @@ def whole_row(record: Record, names: Mapping[str, str]) -> Json:
 
 
 def with_errors(record: Record) -> Json:
-    """The added columns by key, with those that say why the row failed or is unsure."""
+    """Returns the added columns by key, with those that say why the row failed or is unsure."""
     if not record.problem:
         return record.added
     return record.added | {"error_kind": record.problem.kind, "error": record.problem.message}
 
 
 def _value_of(record: Record, key: str) -> Any:
-    """A field has no column of its own if the answer is not flattened."""
+    """Returns a field's value, which has no column of its own if the answer is not flattened."""
     if key in record.added:
         return record.added[key]
     value = record.added.get("answer")

@@ -279,7 +279,10 @@ class LocalPass:
 def _with_saved(
     items: Iterator[WorkItem], step: Step, task: Task, index: Index
 ) -> Iterator[WorkItem]:
-    """A new row waits until the end for a sampled answer, in case its owner is still to come."""
+    """Gives the items with their saved answers.
+
+    A new row waits until the end for a sampled answer, in case its owner is still to come.
+    """
     waiting = Sorter()
     for item in items:
         if item.owner and index.has_only_others(item.key, item.owner):

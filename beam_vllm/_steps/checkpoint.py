@@ -165,7 +165,7 @@ class PartWriter:
             self.save()
 
     def save(self) -> None:
-        """Call `check` to learn whether it worked."""
+        """Saves what is new. Call `check` to learn whether it worked."""
         with self._saving:
             with self._timing:
                 if self._timer:
@@ -225,7 +225,10 @@ class Identity(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def identity_of(spec: ModelSpec, adapter: str | None, _moment: object) -> Identity:
-    """Each `_moment` looks again, since weights can be trained or downloaded in between."""
+    """Returns what a model and its adapter are.
+
+    Each `_moment` looks again, since weights can be trained or downloaded in between.
+    """
     engine, settings = spec.engine, spec.settings
     if isinstance(engine, Endpoint):
         return Identity(digest(engine.same_as or engine.base_url)[:16])
@@ -239,7 +242,7 @@ def identity_of(spec: ModelSpec, adapter: str | None, _moment: object) -> Identi
 
 
 def stamp_of(spec: ModelSpec, request: PreparedRequest, moment: object) -> str:
-    """What a reply depends on beside its key: the model, the adapter, and a table's defaults."""
+    """Returns what a reply depends on beside its key: the model, adapter and table's defaults."""
     fields = request.fields or {}
     identity = identity_of(spec, fields.get("adapter") or fields.get("model"), moment)
     model = f"{identity.model}+{identity.vocabulary}" if identity.vocabulary else identity.model
@@ -277,7 +280,10 @@ def element_key(element: Any) -> str:
 
 
 def _plain(value: Any, depth: int = 32) -> Any:
-    """A pickle will not do, as equal values can pickle differently."""
+    """Returns any value as plain JSON.
+
+    A pickle will not do, as equal values can pickle differently.
+    """
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, type) or not depth:

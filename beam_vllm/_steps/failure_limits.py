@@ -34,7 +34,7 @@ class Guard:
         """Raises RowError if the job should stop."""
 
     def reset(self) -> None:
-        """The bundle failed, and its rows may come again."""
+        """Forgets the counts, because the bundle failed and its rows may come again."""
 
 
 class _CountingGuard(Guard):
@@ -70,7 +70,7 @@ class _FirstRows(_CountingGuard):
 
 
 class _RunningRatio(_CountingGuard):
-    """For a stream, which has no whole to take the ratio of."""
+    """Limits the share of failures so far, as a stream has no whole to take the ratio of."""
 
     def __init__(self, most: float) -> None:
         super().__init__()

@@ -47,7 +47,9 @@ class Respelling(NamedTuple):
 
 @dataclass(frozen=True)
 class FirstPaths:
-    """`folders` has the first spelling of each folder of documents that is spelled otherwise now.
+    """Gives a document's row the path that the job first knew it by.
+
+    `folders` has the first spelling of each folder of documents that is spelled otherwise now.
 
     A folder is spelled as the start of its files' paths, such as `./scans/`.
     """

@@ -69,7 +69,7 @@ class Index:
             return not self._own(row, owner) and bool(self._db.execute(select, [row]).fetchone())
 
     def _own(self, row: str, owner: str) -> str | None:
-        """The owner whose replies this row should take: itself, or else one with its cells."""
+        """Returns the owner whose replies this row should take: itself, or else one with its cells."""
         cells = owner.partition("-")[0]
         select = "SELECT owner FROM answers WHERE row = ? AND owner != '' AND owner BETWEEN ? AND ?"
         for low, high in ((owner, owner), (f"{cells}-", f"{cells}.")) if owner else ():
@@ -78,7 +78,7 @@ class Index:
         return None
 
     def take_answer(self, owner: str, task: Task, request: PreparedRequest, stamp: str) -> Saved:
-        """For a row of one request. An invalid reply is dropped, so that it is asked again."""
+        """Returns the saved reply of a row of one request. An invalid one is dropped."""
         with self._lock:
             valid, _, used = self._take(owner, task, request, stamp)
         return Saved([valid] if valid else [], used)
@@ -86,7 +86,7 @@ class Index:
     def take_calls(
         self, row: str, owner: str, task: Task, request: PreparedRequest | None, stamp: str
     ) -> Saved:
-        """For a program. `request` is the row's own, which a run with no program may have saved."""
+        """Returns a program's saved replies, and any that a run without it saved for `request`."""
         with self._lock:
             select = "SELECT copy FROM answers WHERE row = ? AND copy != ''"
             found = None
@@ -110,7 +110,7 @@ class Index:
     def _take(
         self, owner: str, task: Task, request: PreparedRequest, stamp: str, only: str = ""
     ) -> tuple[SavedReply | None, SavedReply | None, int]:
-        """A valid reply, an invalid one, and how many replies are now accounted for."""
+        """Returns a valid reply, an invalid one, and how many replies are now accounted for."""
         key, valid, invalid, spent, used = request.key, None, None, [], 0
         columns, shared = "rowid, reply, stamp, given, owner", None
         select = f"SELECT {columns} FROM answers WHERE row = ? AND key = ? {only}"
@@ -177,7 +177,7 @@ def read_saved(step: Step, task: Task, path: str) -> tuple[list[SavedReply], Sav
 
 
 def index_saved(step: Step, task: Task) -> tuple[Index, SavedCounts]:
-    """The whole checkpoint."""
+    """Returns an index of the whole checkpoint, and the counts of its answers."""
     index, counts, folder = Index(), SavedCounts(), step.checkpoint_dir
     assert folder
     for path in list_parts(folder):

@@ -21,7 +21,10 @@ _BLOCK_GROWTH = 32  # A block is this fraction of what precedes it, so keys stay
 
 
 def sort_key(step: Step, item: WorkItem, prompt: Any, place: int) -> bytes:
-    """`prompt` is plain: text, token ids or messages. `place` counts the thread's rows."""
+    """Returns what an item is sorted by.
+
+    `prompt` is plain: text, token ids or messages. `place` counts the thread's rows.
+    """
     request = item.request if isinstance(item.request, PreparedRequest) else None
     payload = request.payload if request else item.key.encode()
     # Not random: Dask and Spark make a lost share of a shuffle again, and keep the others.
@@ -65,7 +68,7 @@ class Sorter:
         return self._count
 
     def __getitem__(self, place: int) -> WorkItem:
-        """By the order in which the items were added, from 0."""
+        """Returns an item by the order in which they were added, from 0."""
         select = "SELECT item FROM items WHERE rowid = ?"
         (data,) = self._db.execute(select, [place + 1]).fetchone()
         item: WorkItem = pickling.loads(data) if data else self._unpicklable[place + 1]

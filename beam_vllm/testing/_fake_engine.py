@@ -17,6 +17,9 @@ _DEFAULT_SLOTS = 256
 class FakeEngine(Engine):
     """A real HTTP server with no model, launched, shared and restarted like any other engine.
 
+    Example:
+        handler = VLLMChatModelHandler("any name", engine=FakeEngine(str.upper))
+
     Args:
         respond: Called in the server's process with each prompt's text (for chat, the last
             message's), and with the request's body too if it takes a second argument. It returns

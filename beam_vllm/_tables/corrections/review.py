@@ -130,7 +130,7 @@ class Review:
         self._reader = AnswerReader(form, table, found, is_exact=self._has_marks)
 
     def _fields_of_a_program(self, others: Sequence[str]) -> dict[Path, str]:
-        """With no schema to name the fields, each column that is not otherwise ours is one."""
+        """Returns each column that is not otherwise ours as a field, as no schema names them."""
         prefix = self._question.form.answer_column
         ours = [self._sample, self._table.mark_column(self._shared.values())]
         fields = {name.removeprefix(f"{prefix}_" if prefix else ""): name for name in others}

@@ -35,7 +35,9 @@ class Present(NamedTuple):
 
 
 class Rerun(NamedTuple):
-    """With "ask", every row goes to the checkpoint and the model. "keep" goes on from the records.
+    """What a run does.
+
+    With "ask", every row goes to the checkpoint and the model. "keep" goes on from the records.
 
     A refusal's `reason` follows the output's name, and its `advice` is a sentence.
     """

@@ -129,7 +129,10 @@ class Examples:
         return False
 
     def _checked(self, answer: Any, mark: str | None) -> Any:
-        """A marked row may have no value where the model must give one. That cannot be shown."""
+        """Returns an answer that can be shown, or else `_NO_ANSWER`.
+
+        A marked row may have no value where the model must give one. That cannot be shown.
+        """
         if not (mark and self._form.has_gaps(answer)):
             return self._form.checked(answer)
         self._form.checked_part(answer)
@@ -138,7 +141,7 @@ class Examples:
         return _NO_ANSWER
 
     def __getstate__(self) -> Json:
-        """A worker builds the index anew, which is quicker than sending it."""
+        """Leaves out the index, which a worker builds sooner than it would receive it."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_by_")}
 
     def shown_to(self, item: JobRow) -> list[tuple[Any, str]]:
@@ -199,7 +202,7 @@ class Examples:
 
 
 def _identity(text: str) -> int:
-    """A hash that a row shares with its copy in a table that has been through a spreadsheet."""
+    """Returns a hash that a row shares with a copy that has been through a spreadsheet."""
     cells = text.split(RequestBuilder.BETWEEN_CELLS)
     plain = repr([ngrams.plain_text(without_leading_zeros(cell)) for cell in cells])
     return int.from_bytes(hashlib.blake2b(plain.encode(), digest_size=8).digest(), signed=True)

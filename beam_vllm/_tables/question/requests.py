@@ -268,7 +268,7 @@ class RequestBuilder:
         return changed(item.request, prompt=prompt)
 
     def _after_examples(self, prompt: Any, examples: Sequence[tuple[Any, str]], row: Row) -> Any:
-        """For chat, each example is an earlier exchange. Otherwise it is an earlier paragraph."""
+        """Returns the prompt after its examples: earlier exchanges in a chat, or else paragraphs."""
         if self._task in _CHAT_TASKS and isinstance(_turns(prompt)[0], dict):
             turns = _turns(prompt)
             start = int(turns[0].get("role") in _INSTRUCTING_ROLES)
@@ -286,7 +286,7 @@ class RequestBuilder:
         return _BETWEEN_EXAMPLES.join([*texts, prompt])
 
     def _needs_stop(self, examples: Sequence[tuple[Any, str]]) -> bool:
-        """After its answer, a completion would go on to make up more examples."""
+        """Whether a completion would go on after its answer, and make up more examples."""
         has_own_end = self._request_fields.keys() & {"stop", "schema", "regex", "choices"}
         return not has_own_end and not any(_BETWEEN_EXAMPLES in reply for _, reply in examples)
 
@@ -325,7 +325,7 @@ class RequestBuilder:
         return None
 
     def _fields_of(self, row: Row) -> list[str]:
-        """The cells that the templates name, or that stand in for a missing prompt template."""
+        """Returns the cells that the templates name, or that stand in for a missing template."""
         return self.fields if self.prompt else [self._default_column(row), *self.fields]
 
     def _default_column(self, row: Row) -> str:

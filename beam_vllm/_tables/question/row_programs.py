@@ -127,7 +127,7 @@ class TableProgram:
 
 
 def _vote_key(vote_on: str, schema: Json | None) -> Callable[[Any], Any]:
-    """`vote_on` is a field if there is a schema, and otherwise a pattern."""
+    """Returns what picks the part of an answer that is voted on: a field, or else a match."""
     if schema:
         if (name := re.split(r"[.[]", vote_on)[0]) not in (fields := schema.get("properties", ())):
             advice = did_you_mean(name, fields)
@@ -267,7 +267,7 @@ class _LongRow:
             raise
 
     async def _whole_answer(self, request: Request) -> Any:
-        """A joined answer would not show that one of its parts was cut off."""
+        """Returns an answer, and raises if it was cut off, which a joined answer would hide."""
         answer = await self._try(request)
         if answer_columns(answer).get("finish_reason") == "length":
             advice = f"Set a larger {setting('max_tokens')}, for which the pieces then leave room."
@@ -281,7 +281,7 @@ class _LongRow:
         return (self._max_tokens or default) if self._generates else 1
 
     async def _fits(self, request: Request) -> bool | None:
-        """None if the server cannot count."""
+        """Whether a request fits the context. It is None if the server cannot count."""
         length = self._length = await self._ask.measure(request)
         return length and length.prompt + self._room_for_answer(length) <= length.context
 
@@ -290,7 +290,7 @@ class _LongRow:
             raise _TooLong
 
     async def _largest_fit(self, request_of: Callable[[int], Request], too_many: int) -> int:
-        """In characters, to within a few percent."""
+        """Returns the most characters that fit, to within a few percent."""
         fitting = 0
         while too_many - fitting > max(1, fitting // 50):
             size = (fitting + too_many) // 2
@@ -302,7 +302,7 @@ class _LongRow:
         return fitting
 
     async def _answer_pieces(self, name: str, text: str) -> list[Any]:
-        """For a text that is known to be too long."""
+        """Returns an answer for each piece of a text that is known to be too long."""
         text = text.strip()
         size = await self._largest_fit(lambda size: self._request({name: text[:size]}), len(text))
         if size < _SHORTEST_PIECE:
@@ -365,7 +365,7 @@ class _LongRow:
 
 
 def _pieces(text: str, size: int) -> list[str]:
-    """Together they are the whole text. Each ends at the best break in its second half."""
+    """Cuts a text into pieces, each of which ends at the best break in its second half."""
     pieces, start = [], 0
     while len(text) - start > size:
         ends = (

@@ -33,12 +33,12 @@ def key_of(text: str) -> int:
 
 
 def ranks(keys: Any, rows: Any) -> Any:
-    """Sorting by rank gives the order in which drawing rows at random would find the texts."""
+    """Returns ranks that sort the texts as drawing rows at random would find them."""
     return -np.log(_uniform(np.asarray(keys, np.uint64) >> np.uint64(32))) / rows
 
 
 def rows_in_check(keys: Any, rows: Any, rate: float) -> Any:
-    """How many of each text's rows are drawn, if every row is drawn with this chance.
+    """Returns how many of each text's rows are drawn, if every row is drawn with this chance.
 
     It uses the other half of the hash, so the check does not depend on what the student learned.
     """

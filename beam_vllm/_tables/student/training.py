@@ -59,7 +59,7 @@ class Checked:
     unchecked_labels: list[int]  # Too rare for the check to vouch for their recall.
 
     def labels_for(self, texts: Sequence[DistinctText]) -> list[np.ndarray | None]:
-        """Each text's chance of each label, or None if the student does not take it."""
+        """Returns each text's chance of each label, or None if the student does not take it."""
         scores = self.classifier.scores(self.features.of(texts))
         chances = self.calibration.probabilities(scores, self.classifier.log_shares)
         is_taken = promise.is_taken(promise.risks_of(chances), self.limits)
@@ -81,7 +81,10 @@ def train(
     goal: Goal,
     ask: Ask,
 ) -> Checked:
-    """The `lessons` must have every label. Raises NoStudent if one would not pay."""
+    """Trains a student and checks it.
+
+    The `lessons` must have every label. Raises NoStudent if one would not pay.
+    """
     if census.texts < FEWEST_TEXTS:
         raise NoStudent(
             f"there are {census.texts:,} distinct rows to ask about, and it needs {FEWEST_TEXTS}"
@@ -176,7 +179,7 @@ class _Training:
         self._classifier = Classifier.fit(features, labels, self._goal.label_count)
 
     def _rows_by_label(self, rows: np.ndarray) -> np.ndarray:
-        """`rows` has a count for each drawn text. Those with no label yet are left out."""
+        """Adds up a count for each drawn text by its label, leaving out those with none yet."""
         return np.bincount(self._labels + 1, rows, self._goal.label_count + 1)[1:]
 
     def _forecast(self, scores: np.ndarray) -> _Forecast:
@@ -207,7 +210,10 @@ class _Training:
         return min(map(at_rate, rates), key=lambda forecast: forecast.requests)
 
     def check(self, rate: float) -> Checked:
-        """Nothing is learned from here on, so the check is the only look that the promise needs."""
+        """Measures the student against the model on random rows, and sets its limits.
+
+        Nothing is learned from here on, so the check is the only look that the promise needs.
+        """
         census, goal, classifier = self._census, self._goal, self._classifier
         known = self._rows_by_label(self._rows)
         in_check = rows_in_check(self._keys, self._rows, rate) * ~self._is_asked

@@ -18,7 +18,7 @@ _STRING_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?<=[}'"])
 
 
 def look_up(row: Row, name: str, default: Any = None) -> Any:
-    """A column, or else a place within one, as in `book.title`, `book[title]` or `answers[0]`."""
+    """Returns a cell, or a place within one, as in `book.title`, `book[title]` or `answers[0]`."""
     if (cell := row.get(name, _MISSING)) is not _MISSING:
         return cell
     if not (step := _PATH_STEP.fullmatch(name)):
@@ -71,13 +71,13 @@ def listing(names: Sequence[str], what: str = "columns") -> str:
 
 
 def parents_of(name: str) -> list[str]:
-    """The columns that could hold a nested field."""
+    """Returns the columns that could hold a nested field."""
     step = _PATH_STEP.fullmatch(name)
     return [step[1], *parents_of(step[1])] if step else []
 
 
 def as_list(cell: Any) -> list[Any] | None:
-    """A list, an array, JSON text, or the text that pandas' `to_csv` writes for either."""
+    """Returns the list in an array, in JSON text, or in what pandas' `to_csv` writes for one."""
     if isinstance(cell, str):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             try:
@@ -110,7 +110,7 @@ def as_conversation(cell: Any) -> list[Json] | None:
 
 
 def without_nulls(value: Any, depth: int = 2) -> Any:
-    """Parquet gives every object the fields of all the others, as nulls."""
+    """Returns a value without the null fields that Parquet gives each object from the others."""
     if depth and isinstance(value, list):
         return [without_nulls(item, depth - 1) for item in value]
     if depth and isinstance(value, dict):

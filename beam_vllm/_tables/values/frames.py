@@ -25,7 +25,7 @@ _ERROR_TYPES = {"error_kind": pa.string(), "error": pa.string()}
 
 
 def _library_of(rows: Any) -> Any:
-    """pandas or Polars, if `rows` is its DataFrame."""
+    """Returns pandas or Polars, if `rows` is its DataFrame."""
     for name in ("pandas", "polars"):
         if (library := sys.modules.get(name)) and isinstance(rows, library.DataFrame):
             return library
@@ -37,7 +37,7 @@ def is_frame(rows: Any) -> bool:
 
 
 def _types_of(rows: Any) -> list[tuple[Any, Any]]:
-    """Each column's name and type, if `rows` declares them."""
+    """Returns each column's name and type, if `rows` declares them."""
     if _library_of(rows):
         return list(zip(rows.columns, rows.dtypes, strict=True))
     if hasattr(rows, "to_pylist") and hasattr(rows, "schema"):
