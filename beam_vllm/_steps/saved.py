@@ -69,7 +69,7 @@ class Index:
             return not self._own(row, owner) and bool(self._db.execute(select, [row]).fetchone())
 
     def _own(self, row: str, owner: str) -> str | None:
-        """Returns the owner whose replies this row should take: itself, or else one with its cells."""
+        """Returns the owner whose replies a row takes: itself, or else one with its cells."""
         cells = owner.partition("-")[0]
         select = "SELECT owner FROM answers WHERE row = ? AND owner != '' AND owner BETWEEN ? AND ?"
         for low, high in ((owner, owner), (f"{cells}-", f"{cells}.")) if owner else ():

@@ -1,9 +1,11 @@
+import collections
 import csv
 import shlex
 import subprocess
 import sys
 
-from tests.support import main, read_jsonl, saved_answers, wait_until, write_jsonl
+from beam_vllm import run_job
+from tests.support import ROOT, main, read_jsonl, saved_answers, wait_until, write_jsonl
 
 EMPTY, OVER_LONG = 30, 60
 
@@ -96,3 +98,14 @@ def test_whole_jobs_need_no_glue(model, tmp_path, monkeypatch, capsys):
     two, three = (run(f"{ask} --max_tokens 3 --answers_per_row {n}") for n in (2, 3))
     assert ([row["sample"] for row in three], three[:2]) == ([0, 1, 2], two)
     assert "3 answered (2 from the checkpoint)" in capsys.readouterr().err
+
+
+def test_the_examples_job_file_runs_from_another_folder(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = str(ROOT / "examples" / "triage.yaml")
+    assert main(["run", path, "--sample", "8", "--output", "teams.jsonl"]) == 0
+    rows = read_jsonl("teams.jsonl")
+    assert len(rows) == 8 and all(0 < row["confidence"] <= 1 for row in rows)
+    report = run_job(path, sample=8, output="teams.jsonl")
+    assert report.labels["answer"] == collections.Counter(row["answer"] for row in rows)
+    assert "8 from the checkpoint" in str(report)

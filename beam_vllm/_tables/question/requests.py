@@ -268,7 +268,7 @@ class RequestBuilder:
         return changed(item.request, prompt=prompt)
 
     def _after_examples(self, prompt: Any, examples: Sequence[tuple[Any, str]], row: Row) -> Any:
-        """Returns the prompt after its examples: earlier exchanges in a chat, or else paragraphs."""
+        """Returns the prompt after its examples, which are earlier turns or paragraphs."""
         if self._task in _CHAT_TASKS and isinstance(_turns(prompt)[0], dict):
             turns = _turns(prompt)
             start = int(turns[0].get("role") in _INSTRUCTING_ROLES)
