@@ -31,7 +31,7 @@ def _read(given: Iterable[tuple[str, Any, str]], others: dict[str, OtherKey]) ->
     values: dict[str, Any] = {}
     typed_as: dict[str, str] = {}
     for typed, value, place in given:
-        spelled = typed.strip().removeprefix("--").replace("-", "_")
+        spelled = typed.removeprefix("--").replace("-", "_")
         name = ALIASES.get(spelled) or NEGATIONS.get(spelled) or spelled
         where = f"{place}: " if place else ""
         if name in typed_as:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from beam_vllm._core import InputError, beside, exists, is_local
-from beam_vllm._io import read_text
+from beam_vllm._io import read_lines
 from beam_vllm._jobs.keys import PathKind
 from beam_vllm._jobs.readers import Unquoted
 from beam_vllm._jobs.settings import looks_like_a_path
@@ -26,7 +26,7 @@ def read_job_file(path: str) -> Iterator[tuple[str, Any, str]]:
     if not exists(path) or os.path.isdir(path):
         raise InputError(f"There is no job file {path}.")
     try:
-        root = yaml.compose(read_text(path), yaml.BaseLoader)
+        root = yaml.compose("".join(read_lines(path, None)), yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise InputError(_why_unreadable(path, error)) from None
     if not isinstance(root, yaml.MappingNode):
@@ -41,8 +41,8 @@ def _why_unreadable(path: str, error: yaml.YAMLError) -> str:
     mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
     return (
         f"{path}{f', line {mark.line + 1}' if mark else ''} is not valid YAML: {problem or error}. "
-        "Indent with spaces, and put single quotes around a text that has a colon or a backslash, "
-        "or that starts with a brace or an @."
+        "Use plain spaces, and no tabs or no-break spaces. Put single quotes around a text that "
+        "has a colon or a backslash, or that starts with a brace or an @."
     )
 
 
