@@ -26,6 +26,7 @@ from beam_vllm._core import (
     Failure,
     JobRow,
     Record,
+    Request,
     Row,
     RowFault,
     cells_of,
@@ -171,6 +172,9 @@ def _failure(record: Record, taken: Iterable[str]) -> Failure:
 
 
 def schema_fields(rows: beam.PCollection) -> list[tuple[str, Any]] | None:
+    """Returns the fields of the rows' schema, or None if they have none."""
+    if rows.element_type is Request:  # It is a dataclass, which Beam would take for a schema.
+        return None
     try:
         return list(schemas.named_fields_from_element_type(rows.element_type))
     except (TypeError, ValueError, AttributeError):

@@ -8,17 +8,16 @@ from typing import Any
 from beam_vllm._core import ConfigError
 from beam_vllm._jobs.description import describe_job
 from beam_vllm._jobs.job import Job
-from beam_vllm._jobs.keys import GROUPS, Key
+from beam_vllm._jobs.keys import GROUPS, NEGATIONS, WITH_ESCAPES, Key
 from beam_vllm._jobs.parser import Parser
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
-_WITH_ESCAPES = ("prompt", "system", "query", "combine_prompt", "stop")
 _OF_ONE_QUESTION = ("TEMPLATE", "JSON", "PATTERN")
 _EPILOG = """\
 example:
   beam-vllm run --model Qwen/Qwen3-8B --input reviews.csv \\
       --prompt "Rate this: {review}" --output rated.jsonl
-  beam-vllm run job.yaml --limit 5
+  beam-vllm run job.yaml --sample 200 --output sample.xlsx
 
 A job file has the flags' names as its keys, and a flag beside it wins.
 --no_NAME turns any switch off.
@@ -33,11 +32,11 @@ Exit status: 0 all rows answered, 3 some failed, 2 a usage or input error, 1 any
 def parse(argv: Sequence[str]) -> Job:
     """Returns the job that the words describe, of which the first may name a job file."""
     words = list(argv)
-    is_file = bool(words) and re.fullmatch(r"(?i)[^-].*\.ya?ml", words[0])
+    is_file = bool(words) and re.fullmatch(r"(?i)[^-].*\.ya?ml(\.txt)?", words[0])
     path = words.pop(0) if is_file else None
     args, beam_words = build_parser().parse_known_args(list(map(_with_underscores, words)))
     keys = vars(args)
-    keys |= {name: _unescaped(keys[name]) for name in _WITH_ESCAPES if name in keys}
+    keys |= {name: _unescaped(keys[name]) for name in WITH_ESCAPES if name in keys}
     if len(keys.get("choices", ())) == 1:  # One word is a list of labels, or names their file.
         (keys["choices"],) = keys["choices"]
     return describe_job(path, keys, beam_words)
@@ -76,10 +75,6 @@ def _add_flag(add: Callable[..., Any], name: str, key: Key) -> None:
     if key.metavar == "":
         short = ["-v"] * (name == "verbose")
         add(f"--{name}", *short, action="store_const", const=True, help=key.help)
-        # The help shows the way to turn off only the switches that may be on by default.
-        is_shown = name in ("chat", "formula_guard") or name in GROUPS["the table job"]
-        help = "Turn that off." if is_shown else argparse.SUPPRESS
-        add(f"--no_{name}", action="store_const", const=False, dest=name, help=help)
     elif key.metavar:
         options: dict[str, Any] = {}
         if key.many:
@@ -91,6 +86,11 @@ def _add_flag(add: Callable[..., Any], name: str, key: Key) -> None:
         elif key.metavar in _OF_ONE_QUESTION:
             options = {"action": _Once}
         add(f"--{name}", metavar=key.metavar, help=key.help, **options)
+    if f"no_{name}" in NEGATIONS:
+        # The help shows the way to turn off only the switches that may be on by default.
+        is_shown = name in ("chat", "formula_guard") or name in GROUPS["the table job"]
+        help = "Turn that off." if is_shown else argparse.SUPPRESS
+        add(f"--no_{name}", action="store_const", const=False, dest=name, help=help)
 
 
 class _Once(argparse.Action):

@@ -4,26 +4,57 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from beam_vllm._core import ConfigError, setting
+from beam_vllm._core import ConfigError, Json, setting
+from beam_vllm._jobs import readers
 from beam_vllm._jobs.job import Job, OtherKey
-from beam_vllm._jobs.job_file import read_job_file, seen_from_here
-from beam_vllm._jobs.keys import ALIASES, KEYS, NEGATIONS
+from beam_vllm._jobs.job_file import read_job_file
+from beam_vllm._jobs.keys import ALIASES, KEYS, NEGATIONS, SAMPLING_KEYS, SERVER_KEYS
+from beam_vllm._jobs.paths import JobFolder
 
 _MERGED_BY_NAME = ("param", "server_flag", "engine_arg")
+_OWN_KEYS = {"param": SAMPLING_KEYS, "server_flag": SERVER_KEYS}
 
 
 def describe_job(path: str | None, keys: Mapping[str, Any], beam_words: Sequence[str] = ()) -> Job:
     """Returns the job of a file, if there is one, and of `keys`, which win over the file's."""
-    values: dict[str, Any] = dict.fromkeys(KEYS)
     others: dict[str, OtherKey] = {}
+    path = path and os.path.expanduser(path)
+    in_file = {} if path is None else _read(read_job_file(path), others)
+    given = _read(((name, value, "") for name, value in keys.items()), others)
     if path is not None:
-        path = os.path.expanduser(path)
-        for name, value in _read(read_job_file(path), others).items():
-            values[name] = value and seen_from_here(name, KEYS[name].path, value, path)
-    for name, value in _read(((name, value, "") for name, value in keys.items()), others).items():
-        is_merged = name in _MERGED_BY_NAME and value and values[name]
-        values[name] = values[name] | value if is_merged else value
-    return Job(**values, other_keys=others, beam_words=beam_words)
+        is_running = "://" in str((in_file | given).get("engine"))
+        folder = JobFolder(path, names_models=not is_running)
+        in_file = {name: value and folder.resolved(name, value) for name, value in in_file.items()}
+    values = dict.fromkeys(KEYS) | _merged(in_file, given)
+    return Job(
+        **values,
+        path=path,
+        from_file=in_file.keys() - given.keys(),
+        other_keys=others,
+        beam_words=beam_words,
+    )
+
+
+def _merged(in_file: Json, given: Json) -> Json:
+    """Returns a file's keys under those that are given beside it.
+
+    A request's field or a server's flag may be a key of its own on one side, and be among the named
+    values on the other. The side that is given wins there too.
+    """
+    merged = in_file | given
+    for key in _MERGED_BY_NAME:
+        theirs, ours = in_file.get(key) or {}, given.get(key) or {}
+        own_keys = [name for name in _OWN_KEYS.get(key, ()) if name in given]
+        replaced = {*own_keys, *map(_plain, ours)}
+        if theirs and given.get(key, ours) is not None:
+            merged[key] = {n: v for n, v in theirs.items() if _plain(n) not in replaced} | ours
+        for name in replaced.intersection(_OWN_KEYS.get(key, ())) - given.keys():
+            merged[name] = None
+    return merged
+
+
+def _plain(name: str) -> str:
+    return name.removeprefix("--").replace("-", "_")
 
 
 def _read(given: Iterable[tuple[str, Any, str]], others: dict[str, OtherKey]) -> dict[str, Any]:
@@ -31,7 +62,7 @@ def _read(given: Iterable[tuple[str, Any, str]], others: dict[str, OtherKey]) ->
     values: dict[str, Any] = {}
     typed_as: dict[str, str] = {}
     for typed, value, place in given:
-        spelled = typed.removeprefix("--").replace("-", "_")
+        spelled = _plain(typed)
         name = ALIASES.get(spelled) or NEGATIONS.get(spelled) or spelled
         where = f"{place}: " if place else ""
         if name in typed_as:
@@ -43,9 +74,11 @@ def _read(given: Iterable[tuple[str, Any, str]], others: dict[str, OtherKey]) ->
             others[name] = OtherKey(value, place)
             continue
         try:
-            value = None if value is None else KEYS[name].read(value)
+            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            if value is not None and spelled in NEGATIONS:
+                value = not readers.switch(value)
+            values[name] = None if value is None else KEYS[name].read(value)
         except ValueError as error:
             reason = str(error) + "." * (not str(error).endswith((".", "?")))
             raise ConfigError(f"{where}{typed if place else setting(name)}: {reason}") from None
-        values[name] = not value if spelled in NEGATIONS and value is not None else value
     return values

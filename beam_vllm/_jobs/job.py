@@ -16,10 +16,14 @@ class Job(types.SimpleNamespace):
     """Has an attribute for each of `KEYS`, which is None unless the key was given.
 
     Attributes:
+        path: That of the job file, if there is one.
+        from_file: The keys whose values come from that file.
         other_keys: The keys that are none of ours, by their names.
         beam_words: The words of a command that are none of its own flags.
     """
 
+    path: str | None
+    from_file: set[str]
     other_keys: dict[str, OtherKey]
     beam_words: Sequence[str]
 

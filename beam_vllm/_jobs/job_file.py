@@ -1,21 +1,24 @@
-"""Reads a job file: its keys with their lines, and its paths as seen from here."""
+"""Reads a job file's keys with their lines, and refuses what YAML would silently read otherwise."""
 
 import os
 import re
-import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 
-from beam_vllm._core import InputError, beside, exists, is_local
+from beam_vllm._core import InputError, exists
 from beam_vllm._io import read_lines
-from beam_vllm._jobs.keys import PathKind
+from beam_vllm._jobs.keys import WITH_ESCAPES
 from beam_vllm._jobs.readers import Unquoted
-from beam_vllm._jobs.settings import looks_like_a_path
 
 _NO_VALUE = ("", "~", "null")
-_MOST_NODES = 100_000  # Aliases can make a small file stand for a huge value.
+_MOST_NODES, _DEEPEST = 100_000, 64  # Aliases can make a small file stand for a huge value.
+# A # may well be a part of these keys' texts. In the others' it may if no space follows it.
+_FREE_TEXTS = (*WITH_ESCAPES, "regex", "vote_on", "image")
+_HOLD_TEXTS = ("choices", "schema")
+_IN_CURLY_QUOTES = re.compile("[“„‘].*[”“’]|[“„‘][^”“’]*")
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
 
 def read_job_file(path: str) -> Iterator[tuple[str, Any, str]]:
@@ -25,97 +28,92 @@ def read_job_file(path: str) -> Iterator[tuple[str, Any, str]]:
     """
     if not exists(path) or os.path.isdir(path):
         raise InputError(f"There is no job file {path}.")
-    try:
-        root = yaml.compose("".join(read_lines(path, None)), yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise InputError(_why_unreadable(path, error)) from None
-    if not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{path} must hold a key and its value on each line, such as: model: NAME")
-    values = _Values(path)
-    for name, node, place in values.entries(root):
-        value = values.of(node)
-        yield name, None if isinstance(value, Unquoted) and value in _NO_VALUE else value, place
+    file = _JobFile(path)
+    for name, node in file.entries(file.root()):
+        value = file.value_of(node, name.value.replace("-", "_"))
+        is_missing = isinstance(value, Unquoted) and value in _NO_VALUE
+        yield name.value, None if is_missing else value, file.place(name)
 
 
-def _why_unreadable(path: str, error: yaml.YAMLError) -> str:
-    mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
-    return (
-        f"{path}{f', line {mark.line + 1}' if mark else ''} is not valid YAML: {problem or error}. "
-        "Use plain spaces, and no tabs or no-break spaces. Put single quotes around a text that "
-        "has a colon or a backslash, or that starts with a brace or an @."
-    )
-
-
-class _Values:
+class _JobFile:
     """Turns a file's nodes into lists, dicts and text."""
 
     def __init__(self, path: str) -> None:
-        self._path, self._count = path, 0
+        self._path, self._text, self._count = path, "".join(read_lines(path, None)), 0
 
-    def of(self, node: yaml.Node, depth: int = 0) -> Any:
+    def root(self) -> yaml.Node:
+        try:
+            root = yaml.compose(self._text, yaml.BaseLoader)
+        except yaml.YAMLError as error:
+            mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+            raise InputError(
+                f"{self._path}{f', line {mark.line + 1}' if mark else ''} is not valid YAML: "
+                f"{problem or error}. On that line and the one before, put a plain space after "
+                "each key's colon, and indent with spaces. Put single quotes around a text that "
+                "has a colon or a backslash, or that starts with a brace or an @."
+            ) from None
+        if not isinstance(root, yaml.MappingNode):
+            raise InputError(
+                f"{self._path} must hold a key and its value on each line, such as: model: NAME"
+            )
+        self._check_marks()
+        return root
+
+    def _check_marks(self) -> None:
+        """Refuses a tag or an unused anchor, either of which would take a text's first word."""
+        tokens = list(yaml.scan(self._text))
+        used = {token.value for token in tokens if isinstance(token, yaml.AliasToken)}
+        for token in tokens:
+            is_unused = isinstance(token, yaml.AnchorToken) and token.value not in used
+            if is_unused or isinstance(token, yaml.TagToken):
+                self._refuse(token, "put quotes around a text that starts with ! or &.")
+
+    def value_of(self, node: yaml.Node, key: str, depth: int = 0) -> Any:
+        """Returns what a node holds, which is all or a part of the value of `key`."""
         self._count += 1
-        if self._count > _MOST_NODES or depth > 64:
-            raise InputError(f"{self._place(node)} holds too much, or holds itself.")
+        if self._count > _MOST_NODES or depth > _DEEPEST:
+            self._refuse(node, "this value holds too much, or holds itself.")
         if isinstance(node, yaml.ScalarNode):
+            self._check_text(node, key)
             return node.value if node.style else Unquoted(node.value)
         if isinstance(node, yaml.SequenceNode):
-            return [self.of(item, depth + 1) for item in node.value]
-        return {name: self.of(item, depth + 1) for name, item, _ in self.entries(node)}
+            return [self.value_of(item, key, depth + 1) for item in node.value]
+        return {
+            name.value: self.value_of(item, key, depth + 1) for name, item in self.entries(node)
+        }
 
-    def entries(self, node: yaml.Node) -> Iterator[tuple[str, yaml.Node, str]]:
-        """Gives a mapping's names, each with the node of its value and its place."""
+    def _check_text(self, node: yaml.ScalarNode, key: str) -> None:
+        text, after = node.value, self._text[node.end_mark.index : node.end_mark.index + 200]
+        comment = None if node.style else re.match(r"[ \t]+#(\S?)", after)
+        if comment and (key in _FREE_TEXTS or (key in _HOLD_TEXTS and comment[1])):
+            self._refuse(node, f"YAML ends this {key} at its #. Put quotes around the whole text.")
+        if not node.style and _IN_CURLY_QUOTES.fullmatch(text):
+            self._refuse(node, "curly quotes would be a part of the text. Use straight quotes.")
+        if node.style == '"' and key != "delimiter" and _CONTROL.search(text):
+            self._refuse(node, "a backslash has a meaning in double quotes. Use single quotes.")
+        if node.style in (None, "'") and key in WITH_ESCAPES and re.search(r"\\[nt]", text):
+            self._refuse(
+                node,
+                r"write this text in double quotes, where \n is a line break and \\ a backslash.",
+            )
+
+    def entries(self, node: yaml.Node) -> Iterator[tuple[yaml.Node, yaml.Node]]:
+        """Gives the nodes of a mapping's names, each with that of its value."""
         seen = set()
         for name, item in node.value:
-            place = self._place(name)
-            if not isinstance(name, yaml.ScalarNode):
-                raise InputError(f"{place}: put quotes around a text that starts with a brace.")
+            has_colon = self._text[name.end_mark.index :].lstrip().startswith(":")
+            if not (isinstance(name, yaml.ScalarNode) and has_colon):
+                advice = "put quotes around a text that starts with a brace, or that has a comma."
+                self._refuse(name, advice)
+            if name.value == "<<":
+                self._refuse(name, "a job file does not merge with <<. Write the keys out.")
             if name.value in seen:
-                raise InputError(f"{place}: {name.value!r} is given twice. Keep one.")
+                self._refuse(name, f"{name.value!r} is given twice. Keep one.")
             seen.add(name.value)
-            yield name.value, item, place
+            yield name, item
 
-    def _place(self, node: yaml.Node) -> str:
+    def place(self, node: Any) -> str:
         return f"{self._path}, line {node.start_mark.line + 1}"
 
-
-def seen_from_here(name: str, kind: PathKind, value: Any, job_file: str) -> Any:
-    """Returns a key's value with its paths, which are relative to the job file, made usable here.
-
-    The path of a model or an image becomes absolute. It decides the answers, so it must be the same
-    from whichever folder the job is run.
-    """
-    if name == "engine" and is_local(job_file) and re.fullmatch(r"[\w.]+:[\w.]+", str(value)):
-        sys.path.append(os.path.dirname(os.path.abspath(job_file)))  # Its module may lie there.
-    if name in ("engine_arg", "server_flag"):
-        return {
-            key: _absolute(item, job_file) if str(item).startswith(("./", "../")) else item
-            for key, item in value.items()
-        }
-    if isinstance(value, list) and kind in ("file", "image"):
-        return [seen_from_here(name, kind, item, job_file) for item in value]
-    if not isinstance(value, str):
-        return value
-    if kind in ("text", "code") and value.startswith("@"):
-        path = _beside(value[1:], job_file)
-        return f"@{path}" if looks_like_a_path(value[1:]) or os.path.isfile(path) else value
-    if kind == "file" or (kind == "code" and not value.lstrip().startswith("{")):
-        return _beside(value, job_file)
-    if kind == "model" and (value.startswith(".") or os.path.exists(_beside(value, job_file))):
-        return _absolute(value, job_file)
-    if kind == "image" and _is_relative(value) and not value.startswith(("{", "data:")):
-        folder = os.path.join(_absolute("", job_file), "")
-        return folder.replace("{", "{{").replace("}", "}}") + value
-    return value
-
-
-def _is_relative(path: str) -> bool:
-    return is_local(path) and not os.path.isabs(os.path.expanduser(path))
-
-
-def _beside(path: str, job_file: str) -> str:
-    return beside(job_file, path) if _is_relative(path) else path
-
-
-def _absolute(path: str, job_file: str) -> str:
-    path = _beside(path, job_file)
-    return os.path.abspath(os.path.expanduser(path)) if is_local(path) else path
+    def _refuse(self, node: Any, reason: str) -> NoReturn:
+        raise InputError(f"{self.place(node)}: {reason}")

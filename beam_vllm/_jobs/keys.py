@@ -107,8 +107,8 @@ class SamplingKeys(TypedDict, total=False):
     stop: Annotated[str | Sequence[str] | None, Key(
         readers.texts, "TEXT", "text that ends an answer; repeatable", many="repeats")]
     param: Annotated[_Pairs | None, Key(
-        readers.pairs, "NAME=VALUE", "any other request field, such as min_p=0.1; repeatable",
-        many="repeats")]
+        readers.unique_pairs, "NAME=VALUE", "any other request field, such as min_p=0.1; "
+        "repeatable", many="repeats")]
 
 
 class EngineKeys(TypedDict, total=False):
@@ -199,7 +199,7 @@ _OF_SETTING: dict[str, dict[str, Any]] = {
     "image": {"read": readers.texts, "path": "image", "many": "repeats"},
     "schema": {"read": readers.typed, "path": "code"},
     "program": {"read": readers.as_text, "path": "code"},
-    "choices": {"read": readers.as_text, "path": "text", "many": "words"},
+    "choices": {"read": readers.choices, "path": "text", "many": "words"},
     "examples": {"read": readers.tables, "path": "file", "many": "words"},
     "example_answer": {"read": readers.texts, "many": "words"},
     "student": {"read": readers.switch_or(readers.share, True), "is_optional": True},
@@ -236,5 +236,9 @@ GROUPS = {
 }
 KEYS = {name: key for group in GROUPS.values() for name, key in group.items()}
 # Each switch has a second name, which turns it off.
-NEGATIONS = {f"no_{name}": name for name, key in KEYS.items() if key.metavar == ""}
+NEGATIONS = {
+    f"no_{name}": name for name, key in KEYS.items() if key.metavar == "" or key.is_optional
+}
 SAMPLING_KEYS = tuple(name for name in GROUPS["sampling"] if name != "param")
+SERVER_KEYS = ("max_model_len", "tensor_parallel_size", "gpu_memory_utilization", "dtype")
+WITH_ESCAPES = ("prompt", "system", "query", "combine_prompt", "stop")  # As flags, these read \n.

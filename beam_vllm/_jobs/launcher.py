@@ -34,6 +34,9 @@ _RUNNERS = {path.rpartition(".")[2]: path for path in StandardOptions.ALL_KNOWN_
 }
 # These learn more flags from their job server, so only it can tell a wrong one.
 _RUNNERS_WITH_OWN_FLAGS = ("FlinkRunner", "SparkRunner", "PortableRunner", "PrismRunner")
+# Those of Beam's flags that start so say how to reach a bucket.
+_FOR_BUCKETS = ("s3_", "gcs_", "azure_", "blob_", "hdfs_", "impersonate_", "no_auth", "project")
+_LIKE_OURS = {"labels": "choices", "dry_run": "preview"}
 
 
 class Launcher:
@@ -51,6 +54,8 @@ class Launcher:
         given = [f"--{name}" for name, key in job.other_keys.items() if key.value is not None]
         words = [*given, *job.beam_words]
         self.needs_pipeline = any(word.startswith(("--runner", "--direct")) for word in words)
+        if not (self.needs_pipeline or "runner" in job.other_keys):
+            _refuse_idle_keys(job.other_keys)
         FileSystems.set_options(self._options)
 
     def prepare(self, job: Job, engine: Engine) -> None:
@@ -59,6 +64,17 @@ class Launcher:
 
     def run(self, plan: Plan, source: Source, sink: FileSink, *, began: float) -> Report:
         return run_in_pipeline(plan, source, sink, self._options, began=began)
+
+
+def _refuse_idle_keys(keys: Mapping[str, OtherKey]) -> None:
+    """Refuses those of Beam's keys that do nothing in a job with no pipeline."""
+    for name, (value, place) in keys.items():
+        if value is not None and not name.startswith(_FOR_BUCKETS):
+            meant = f" Did you mean {_LIKE_OURS[name]!r}?" if name in _LIKE_OURS else ""
+            raise ConfigError(
+                f"{place + ': ' if place else ''}{name!r} is one of Beam's own flags, and has no "
+                f"effect without 'runner'.{meant}"
+            )
 
 
 def _runner_name(options: PipelineOptions) -> str:

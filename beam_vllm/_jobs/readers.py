@@ -8,7 +8,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from beam_vllm._core import brief, did_you_mean
@@ -26,6 +26,7 @@ def typed(value: Any) -> Any:
     if isinstance(value, Unquoted):
         try:
             text = value.lower() if value in ("True", "False") else value
+            text = re.sub(r"^(-?)(?=\.\d+$)", r"\g<1>0", text)  # JSON wants a digit before a point.
             return json.loads(text, parse_constant=str)
         except (ValueError, RecursionError):
             return str(value)
@@ -56,8 +57,15 @@ def texts(value: Any) -> list[str]:
 
 def tables(value: Any) -> Any:
     """Returns a list of paths, or else a table in memory or a list of tables as it is."""
+    value = list(value) if isinstance(value, Iterator) else value
     paths = value if isinstance(value, list | tuple) else [value]
     return texts(paths) if all(isinstance(one, str | os.PathLike) for one in paths) else value
+
+
+def choices(value: Any) -> Any:
+    """Returns labels as they are, or else the one text that lists them or names their file."""
+    is_one = isinstance(value, list) and len(value) == 1 and str(value[0]).startswith("@")
+    return as_text(value[0] if is_one else value)
 
 
 def switch(value: Any) -> bool:
@@ -127,23 +135,45 @@ def json_or_text(value: Any) -> Any:
 
 def pairs(value: Any) -> dict[str, Any]:
     """Returns values by their names, from a mapping or from texts such as NAME=VALUE."""
-    found = _pairs(value, r".+", "NAME=VALUE", needs_value=True)
-    return {name.lstrip("-").replace("-", "_"): item for name, item in found.items()}
+    return dict(_named_values(value))
+
+
+def unique_pairs(value: Any) -> dict[str, Any]:
+    """Is like `pairs`, but refuses a name that is given twice."""
+    found: dict[str, Any] = {}
+    for name, item in _named_values(value):
+        if name in found:
+            raise ValueError(f"{name} is set twice. Keep one.")
+        found[name] = item
+    return found
 
 
 def flags(value: Any) -> dict[str, Any]:
     """Is like `pairs`, but a name stays as it is, and stands for true if it has no value."""
-    return _pairs(value, r"[\w.-]+", "NAME or NAME=VALUE", needs_value=False)
+    return dict(_pairs(value, r"[\w.-]+(=.*)?", "NAME or NAME=VALUE"))
 
 
-def _pairs(value: Any, name_pattern: str, form: str, *, needs_value: bool) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _named_values(value: Any) -> Iterator[tuple[str, Any]]:
+    for name, item in _pairs(value, r"[^=]+=.*", "NAME=VALUE"):
+        yield name.lstrip("-").replace("-", "_"), item
+
+
+def _pairs(value: Any, pattern: str, form: str) -> Iterator[tuple[str, Any]]:
     for one in value if isinstance(value, list | tuple) else [value]:
         if isinstance(one, Mapping):
-            found |= {str(name): typed(item) for name, item in one.items()}
-            continue
-        name, equals, item = text(one).partition("=")
-        if not re.fullmatch(name_pattern, name) or (needs_value and not equals):
+            _check_values(one)
+            yield from ((str(name), typed(item)) for name, item in one.items())
+        elif re.fullmatch(pattern, text(one), re.DOTALL):
+            name, equals, item = text(one).partition("=")
+            yield name, json_or_text(item) if equals else True
+        else:
             raise ValueError(f"{str(one)!r} is not of the form {form}")
-        found[name] = json_or_text(item) if equals else True
-    return found
+
+
+def _check_values(values: Mapping[str, Any]) -> None:
+    """Refuses a value that could be text or a switch, as nothing here knows which is wanted."""
+    for name, item in values.items():
+        if isinstance(item, Mapping):
+            _check_values(item)
+        elif isinstance(item, Unquoted) and item.lower() in ("", "yes", "no", "on", "off"):
+            raise ValueError(f"give {name} true or false for a switch, or quotes for a text.")

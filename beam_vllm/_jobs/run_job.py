@@ -37,6 +37,7 @@ from beam_vllm._tables.question.requests import RequestBuilder
 from beam_vllm._tables.question.settings import TableSettings
 from beam_vllm._tables.report import Report
 from beam_vllm._tables.run import run_resumably
+from beam_vllm._tables.values.frames import with_named_index
 from beam_vllm._tables.values.given_tables import tables_in
 
 if TYPE_CHECKING:
@@ -58,6 +59,8 @@ def run_job(path: str | os.PathLike[str] | None = None, **keys: Unpack[JobKeys])
             `input` may be a DataFrame. With no `output`, the answers are the report's `table`.
     """
     with errors_spelled(as_keywords):
+        if not isinstance(path, str | os.PathLike | None):
+            raise ConfigError("run_job takes a job file's path first. Give a table as input=.")
         job = describe_job(None if path is None else os.fspath(path), keys)
         return run_described(job, as_keywords, Display())
 
@@ -128,7 +131,8 @@ def _check_keys(job: Job, is_local: bool) -> None:
     if job.input is None or (_are_paths(job.input) and not job.input):
         raise ConfigError(f"{setting('input')} is missing: give the file of prompts or rows.")
     for name, needed in (("price_per_hour", "estimate"), ("sample_seed", "sample")):
-        if job.given([name]) and not job.given([needed]):
+        # A job file may hold these for the runs that need them.
+        if job.given({name} - job.from_file) and not job.given([needed]):
             raise ConfigError(f"{setting(name)} needs {setting(needed)}.")
     if job.estimate and (job.retry_failed or not is_local):
         raise ConfigError(
@@ -163,11 +167,13 @@ def _source(
 ) -> Source:
     selection = Selection(job.limit, job.sample, job.sample_seed or 0)
     if not _are_paths(job.input):
-        source = Source.of_table(job.input, builder, selection)
+        table = with_named_index(job.input) if workspace else job.input
+        source = Source.of_table(table, builder, selection)
         if not source.size:
             raise ConfigError(f"There are no rows in {setting('input')}.")
         return replace(source, read_settings=read_settings(job))
-    paths = workspace.find_inputs(job.input) if workspace else find_inputs(job.input)
+    find = workspace.find_inputs if workspace else find_inputs
+    paths = find(job.input, [job.path] if job.path else [])
     files = Input(paths, replace(read_settings(job), columns=tuple(builder.fields)), job.limit)
     checkpoint = job.checkpoint_dir and os.path.expanduser(job.checkpoint_dir)
     folders = workspace.spelled_folders(files) if workspace else SpelledFolders(files, checkpoint)

@@ -19,14 +19,13 @@ from beam_vllm._core import (
 from beam_vllm._io import Destination, ReadSettings, read_text
 from beam_vllm._jobs.choices import choices_in_file, choices_in_text
 from beam_vllm._jobs.job import Job
-from beam_vllm._jobs.keys import ALIASES, KEYS, SAMPLING_KEYS
+from beam_vllm._jobs.keys import ALIASES, KEYS, SAMPLING_KEYS, SERVER_KEYS
 from beam_vllm._tables.ends.scan import Scan
 from beam_vllm._tables.question.batch import BatchRequestBuilder
 from beam_vllm._tables.question.settings import IN_A_FILE, TableSettings
 from beam_vllm._tasks import ModelSpec, make_model
 from beam_vllm.engines import Engine, engine_by_name
 
-_SERVER_KEYS = ("max_model_len", "tensor_parallel_size", "gpu_memory_utilization", "dtype")
 _KEYS_OF_EVERY_MODEL = ("startup_timeout", "stall_timeout", "keep_warm")
 _HANDLER_KEYS = (*_KEYS_OF_EVERY_MODEL, "max_in_flight", "request_timeout", "score")
 _ADAPTER_NAME = "adapter"
@@ -161,7 +160,7 @@ def models_of(job: Job, engine: Engine, scan: Scan) -> Models:
         "chat_template_path": job.chat_template,
     }
     keywords["adapters"] = job.adapter and {_ADAPTER_NAME: job.adapter}
-    model = make_model(task, name, job.given(_SERVER_KEYS) | (job.server_flag or {}), keywords)
+    model = make_model(task, name, job.given(SERVER_KEYS) | (job.server_flag or {}), keywords)
     embedder = job.embedding_model
     if isinstance(
         embedder, str | os.PathLike

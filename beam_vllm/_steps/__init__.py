@@ -2,7 +2,12 @@
 
 from beam_vllm._steps.asker import UNSURE_ROWS, Asker, LocalPass, count_outcome, failed_rows
 from beam_vllm._steps.checkpoint import PART_NAME, SavedReply, cells_checksum, list_parts, read_part
-from beam_vllm._steps.digests import describe_difference, differing
+from beam_vllm._steps.digests import (
+    READ_BESIDE_PACKAGE,
+    READ_BY_PROGRAM,
+    describe_difference,
+    differing,
+)
 from beam_vllm._steps.failure_limits import (
     FailureLimit,
     Guard,

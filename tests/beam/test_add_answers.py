@@ -8,10 +8,10 @@ import apache_beam as beam
 import pyarrow.parquet as pq
 import pytest
 
-from beam_vllm import AddAnswers, ConfigError, VLLMChatModelHandler
+from beam_vllm import AddAnswers, ConfigError, Request, VLLMChatModelHandler
 from beam_vllm.engines import VLLM, Endpoint
 from beam_vllm.io import WriteRows
-from tests.support import pipeline, read_jsonl
+from tests.support import Sink, pipeline, read_jsonl
 from tests.tables.shared import BOOK, Book, Place
 
 
@@ -70,3 +70,14 @@ def test_errors_carry_their_setting_and_value(handler):
         with pytest.raises(ConfigError, match=setting) as caught:
             AddAnswers(handler, **keywords)
         assert (caught.value.setting, caught.value.value) == (setting, value)
+
+
+def test_requests_are_rows_with_their_own_settings(handler, server):
+    with pipeline() as p:
+        requests = p | beam.Create([Request("a", max_tokens=3), Request("b")])
+        sink = Sink((requests | AddAnswers(handler)).answered)
+    assert sorted((row["prompt"], row["answer"].lower()) for row in sink.read()) == [
+        ("a", "a"),
+        ("b", "b"),
+    ]
+    assert {body.get("max_tokens") for body in server.bodies} >= {3}

@@ -138,3 +138,14 @@ def test_the_summary_says_when_a_vote_means_little(run, server):
     assert "--vote_on" in run(flags).err
     assert "--vote_on" not in run(rf"{flags} --vote_on '\d+' --overwrite").err
     assert {row["confidence"] for row in read_jsonl("out.jsonl")} == {1}
+
+
+def test_a_program_that_names_the_package_is_one_job_whatever_is_imported(asked, monkeypatch):
+    source = "import beam_vllm\nasync def f(row, ask):\n"
+    source += "    return (await ask(beam_vllm.Request(row['Review'] + END))).text\n"
+    Path("steps.py").write_text(f"{source}END = '!'")
+    assert len(asked("--input reviews.csv --program steps.py:f")) == 2
+    monkeypatch.setattr("beam_vllm.new_name", 1, raising=False)
+    assert asked("--input reviews.csv --program steps.py:f") == []
+    Path("steps.py").write_text(f"{source}END = '?'")
+    assert asked("--input reviews.csv --program steps.py:f", status=2) == []

@@ -10,6 +10,7 @@ import yaml
 from PIL import Image
 
 from beam_vllm import ConfigError, run_job
+from beam_vllm.testing import FakeEngine
 from tests.support import build_parser, main, read_jsonl, write_jsonl
 
 ROWS = [{"id": 0, "text": "say yes"}, {"id": 1, "text": "say no"}]
@@ -149,21 +150,67 @@ def test_paths_are_relative_to_the_file_and_a_flags_to_the_working_folder(
     assert len(server.requests) == 1
 
 
-def test_code_images_and_a_model_beside_the_file_give_one_job_from_any_folder(
-    job_file, engine, server, monkeypatch
+def test_code_and_images_beside_the_file_give_one_job_from_any_folder(
+    job_file, server, monkeypatch
 ):
-    engine["model"] = "tuned"
     path = job_file(JOB + "image: photos/{id}.png\nschema: models.py:Word", "jobs/job.yaml")
-    for name in ("tuned", "photos"):
-        Path("jobs", name).mkdir()
+    Path("jobs/photos").mkdir()
     for number in (0, 1):
         Image.new("L", (2, 2), number).save(f"jobs/photos/{number}.png")
     Path("jobs/models.py").write_text("import pydantic\nclass Word(pydantic.BaseModel): word: str")
     server.intercept, server.respond = lambda _: None, lambda _: json.dumps({"word": "hi"})
     assert run_job(path).answered == 2
-    assert server.bodies[0]["model"] == str(Path("jobs/tuned").absolute())
+    Path("linked").symlink_to("jobs")
+    assert run_job("linked/job.yaml").answered == 2
     monkeypatch.chdir("jobs")
     assert run_job("job.yaml").answered == len(server.requests) == 2
+
+
+def test_only_a_models_own_folder_makes_its_name_a_path(job_file, engine, script):
+    engine.clear()
+    engine["model"] = "tuned"
+    path = job_file("input: in.jsonl\noutput: tuned/out.jsonl", "jobs/job.yaml")
+    for _ in range(2):
+        run_job(path, prompt="{text}", engine=FakeEngine(script))
+    Path("jobs/tuned/config.json").write_text("{}")
+    run_job(path, prompt="{text}", engine=FakeEngine(script), output="other.jsonl")
+    models = [entry["body"]["model"] for entry in script.log() if entry["prompt"] != "Hello"]
+    assert models == ["tuned"] * 2 + [str(Path("jobs/tuned").absolute())] * 2
+
+
+def test_paths_start_at_the_real_file_through_any_link(job_file, server):
+    Path("project").mkdir()
+    text = JOB.replace("out.jsonl", "../out.jsonl") + "checkpoint_dir: ../saved"
+    path = job_file(text, "project/jobs/job.yaml")
+    Path("folder").symlink_to("project/jobs")
+    Path("file.yaml").symlink_to(path)
+    for way in (path, "folder/job.yaml", "file.yaml"):
+        assert run_job(way).answered == len(server.requests) == 2
+    assert answers("project/out.jsonl") == ["yes", "no"]
+
+
+@pytest.mark.parametrize("pattern", ["'*.jsonl'", "."])
+def test_a_glob_or_a_folder_takes_neither_the_job_file_nor_its_folders_name(pattern, job_file):
+    path = job_file(JOB.replace("in.jsonl", pattern), "copy [1]/job.yaml")
+    assert (run_job(path).answered, run_job(path).failed) == (2, 0)
+
+
+def test_a_flag_wins_wherever_the_file_has_its_setting(job_file, server):
+    more = "param: {temperature: .5, min_p: .1}\nseed: 1\npreview: true\nprice_per_hour: 2"
+    flags = "--temperature 0 --param seed=2 --no_preview"
+    assert main(["run", job_file(JOB + more), *flags.split()]) == 0
+    assert {"temperature": 0, "seed": 2, "min_p": 0.1}.items() <= server.bodies[0].items()
+
+
+def test_comments_and_anchors_are_as_in_any_yaml(job_file, server):
+    more = """system: &brief "Be #1"  # A comment.
+limit: 1 #too
+stop: [*brief, "\\n"]
+choices:  # These.
+  - yes  # It agrees.
+  - no"""
+    run_job(job_file(JOB + more))
+    assert server.bodies[0]["stop"] == ["Be #1", "\n"] and answers() == ["yes"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -185,7 +232,7 @@ def test_a_file_from_windows_reads_the_same(encoding, job_file):
         ("vote: three", ["line 4", "vote", "'three'", "whole number"]),
         ("temperature: 0,5", ["line 4", "temperature", "number"]),
         ("all_rows: maybe", ["line 4", "true or false"]),
-        ("system: {text}", ["line 4", "system", "quotes"]),
+        ("system: {text}", ["line 4", "quotes"]),
         ("system: {{text}}", ["line 4", "quotes"]),
         ("system: Answer: now", ["line 4", "quotes"]),
         ("system: @system.txt", ["line 4", "quotes"]),
@@ -195,6 +242,21 @@ def test_a_file_from_windows_reads_the_same(encoding, job_file):
         ("flatten: true\nno_flatten: true", ["line 5", "same setting"]),
         ("schema: &s {not: *s}", ["line 4", "itself"]),
         ("choices: [[a, b], c]", ["choices", "list of texts"]),
+        ("system: Our #1 problem", ["line 4", "#", "quotes"]),
+        ("stop: ###", ["line 4", "#", "quotes"]),
+        ("choices:\n  late: as in order #5", ["line 5", "#", "quotes"]),
+        ("system: !IMPORTANT be brief", ["line 4", "quotes"]),
+        ("system: &co is brief", ["line 4", "quotes"]),
+        ("choices: [“yes”, “no”]", ["line 4", "curly"]),
+        ("choices: {yes: good, fine, no: bad}", ["line 4", "comma"]),
+        (r"stop: \n", ["line 4", "double quotes"]),
+        (r'regex: "\b[a-z]+"', ["line 4", "single quotes"]),
+        ("schema: {a: &a {type: string}, b: {<<: *a}}", ["line 4", "<<"]),
+        ("param: {chat_template_kwargs: {enable_thinking: no}}", ["line 4", "true or false"]),
+        ("server_flag:\n  enforce-eager:", ["line 4", "enforce-eager", "true or false"]),
+        ("param: [min_p=0.1, min_p=0.2]", ["line 4", "twice"]),
+        ("labels: [yes, no]", ["line 4", "'runner'", "'choices'"]),
+        ("dry_run: true", ["line 4", "'preview'"]),
         ("engine_arg: {}\n---\nlimit: 1", ["line 5", "YAML"]),
     ],
 )

@@ -1,10 +1,13 @@
 """`run_job`: the command as a function, which also takes a table in memory."""
 
+import datetime
 import os
 from pathlib import Path
 
 import pandas as pd
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from beam_vllm import ConfigError, EngineError, RowError, run_job
@@ -80,6 +83,26 @@ def test_a_dataframe_goes_to_an_output_that_resumes_and_keeps_corrections(beam, 
     assert len(server.requests) == 3
     with pytest.raises(ConfigError, match="overwrite=True"):
         run_job(**keys | {"input": pd.DataFrame(ROWS).assign(text="other yes")})
+
+
+@pytest.mark.parametrize("kind", ["pandas", "polars", "arrow"])
+def test_an_output_has_a_tables_types_and_its_named_index(kind, engine):
+    columns = {"id": pa.array([5], pa.int32()), "text": ["say yes"], "scores": [[1.5, 2.0]]}
+    table = pa.table(columns | {"at": [datetime.datetime(2026, 1, 2, 3, 4)]})
+    given = {"pandas": table.to_pandas().set_index("id"), "polars": pl.from_arrow(table)}
+    run_job(input=given.get(kind, table), output="out.parquet", prompt="{text}", **engine)
+    written = pq.read_table("out.parquet")
+    assert written.select(table.column_names).to_pylist() == table.to_pylist()
+    assert written["id"].type == pa.int32()
+
+
+def test_paths_may_be_objects(engine):
+    write_jsonl("in.jsonl", [{"text": "say 7"}])
+    Path("schema.json").write_text('{"type": "integer"}')
+    keys = {"input": Path().glob("*.jsonl"), "schema": Path("schema.json"), "show_form": False}
+    assert run_job(limit=1, **keys, **engine).table[0]["answer"] == 7
+    with pytest.raises(ConfigError, match="input="):
+        run_job(pd.DataFrame(ROWS), **engine)
 
 
 def test_an_interrupted_dataframe_resumes(engine, server):

@@ -15,7 +15,7 @@ from beam_vllm._core import (
     set_to,
     setting,
 )
-from beam_vllm._io import Stats, Writer, check_xlsx_size, column_types_of
+from beam_vllm._io import Stats, Writer, check_xlsx_size
 from beam_vllm._steps import FirstPaths
 from beam_vllm._tables.corrections import Correction
 from beam_vllm._tables.ends.sink import KnownAnswers, Sink
@@ -111,7 +111,7 @@ class FileSink(Sink):
             )
 
     def _writer(self, now: ThisRun, history: History) -> Writer:
-        source, files = self._source, self._source.files
+        source = self._source
         job_record = JobRecord(
             version=RECORD_VERSION,
             inputs=list(now.inputs),
@@ -135,9 +135,7 @@ class FileSink(Sink):
         )
         return Writer(
             self.workspace.destination,
-            column_types_of(files.files, files.settings)
-            if files and self.format == "parquet"
-            else {},
+            source.column_types() if self.format == "parquet" else {},
             self._guard_formulas,
             self._all_rows and self.format not in ("text", "batch"),
             now.rows if source.scan.is_whole else None,

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from beam_vllm._core import LOG, ConfigError, JobRow, Row, fold, set_to
-from beam_vllm._io import Input, ReadSettings
+from beam_vllm._io import Input, ReadSettings, column_types_of
 from beam_vllm._tables.display import Display
 from beam_vllm._tables.ends.scan import Scan, random_sample
 from beam_vllm._tables.memory.spelled_folders import SpelledFolders
 from beam_vllm._tables.question.requests import RequestBuilder
-from beam_vllm._tables.values.frames import rows_of
+from beam_vllm._tables.values.frames import arrow_types_of, rows_of
 from beam_vllm._tables.values.input_rows import InputRows
 
 _MANY_ROWS = 100_000
@@ -94,6 +94,11 @@ class Source:
     def size(self) -> int:
         """How many rows the job takes, or 0 if that is not known."""
         return self.scan.total if self.scan.is_whole else self.selection.limit or 0
+
+    def column_types(self) -> dict[str, Any]:
+        """Returns the Arrow types of the input's columns, as far as the input declares them."""
+        files = self.files
+        return column_types_of(files.files, files.settings) if files else arrow_types_of(self.table)
 
     @property
     def input_rows(self) -> InputRows:

@@ -90,10 +90,10 @@ class Workspace:
     def would_replace(self, path: str) -> bool:
         return resolved(path) in map(resolved, self._paths)
 
-    def find_inputs(self, patterns: Sequence[str]) -> list[str]:
+    def find_inputs(self, patterns: Sequence[str], exclude: Sequence[str]) -> list[str]:
         """Returns the input's files, without this job's own. Raises if one would be replaced."""
         own = [self.checkpoint, self.destination.parts_folder, *self.old.paths(self._record_path)]
-        own.append(self.corrections_path)
+        own += [self.corrections_path, *exclude]
         files = find_inputs(patterns, own + self._paths * self.overwrite)
         for path in filter(self.would_replace, files):
             raise ConfigError(

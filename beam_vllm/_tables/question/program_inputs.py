@@ -77,7 +77,7 @@ def _names_in(code: types.CodeType) -> set[str]:
 
 
 def _is_the_users(value: Any) -> bool:
-    if (getattr(value, "__module__", None) or value.__name__).startswith("beam_vllm."):
+    if (getattr(value, "__module__", None) or value.__name__).partition(".")[0] == "beam_vllm":
         return False
     try:
         return not inspect.getfile(value).startswith((*_INSTALLED, "<frozen"))

@@ -8,9 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from beam_vllm._core import FIELD, JobRow, Json, RowFault, Spelling, is_too_long, set_to
+from beam_vllm._core import FIELD, JobRow, Json, RowFault, Spelling, is_too_long, set_to, to_json
 from beam_vllm._io import ReadSettings
-from beam_vllm._steps import Step, make_step
+from beam_vllm._steps import READ_BESIDE_PACKAGE, READ_BY_PROGRAM, Step, make_step
 from beam_vllm._tables.question.batch import BatchRequestBuilder
 from beam_vllm._tables.question.checks import (
     check_can_think,
@@ -125,7 +125,10 @@ class Question:
         own["examples"] = examples and [examples.count, *map(list, examples.items)]
         own["student"] = settings.student_share
         if settings.program:
-            own["what the program reads"] = ["program", values_read_by(settings.program)]
+            values = values_read_by(settings.program)
+            # A stored digest may include this package's own names, so none is compared with it.
+            names_package = b'"beam_vllm"' in to_json(values)
+            own[READ_BESIDE_PACKAGE if names_package else READ_BY_PROGRAM] = ["program", values]
             with contextlib.suppress(TypeError, OSError):
                 own["program"] = inspect.getsource(settings.program)
         return own

@@ -1,6 +1,7 @@
 """Tables in memory as rows, and back. They are known by their methods, and not imported."""
 
 import collections
+import contextlib
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -44,6 +45,24 @@ def _types_of(rows: Any) -> list[tuple[Any, Any]]:
         return [(column.name, column.type) for column in rows.schema]
     features = getattr(rows, "features", None) or {}
     return [(name, getattr(feature, "dtype", None)) for name, feature in features.items()]
+
+
+def with_named_index(rows: Any) -> Any:
+    """Returns a table in which the named parts of a pandas index are columns, as a file needs."""
+    names = getattr(getattr(rows, "index", None), "names", ())
+    levels = [name for name in names if name is not None and name not in rows.columns]
+    return rows.reset_index(levels) if levels else rows
+
+
+def arrow_types_of(rows: Any) -> dict[str, pa.DataType]:
+    """Returns the Arrow type of each column of a DataFrame or an Arrow table that has one."""
+    types = {}
+    for name, _ in _types_of(rows) if is_frame(rows) or hasattr(rows, "to_pylist") else ():
+        with contextlib.suppress(pa.ArrowException, OverflowError):  # Its cells have no one type.
+            column = rows[name]
+            column = column.to_arrow() if hasattr(column, "to_arrow") else column
+            types[str(name)] = (column if hasattr(column, "type") else pa.array(column)).type
+    return types
 
 
 def rows_of(rows: Any, name: str = "") -> list[JobRow]:
