@@ -204,6 +204,8 @@ def cell_text(cell: Any) -> str:
 
     A missing value is empty, and an accent is one character however it was saved.
     """
+    if type(cell) is str and cell.isascii():
+        return cell
     cell = plain(cell)
     # pandas makes floats of a column of whole numbers wherever one cell is blank.
     if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e16:

@@ -223,14 +223,17 @@ def _note(columns: dict[str, Column], values: dict[str, Any], position: tuple[in
             column = columns[name] = Column((position, place), set())
         elif position < column.first_seen[0]:
             column.first_seen = (position, place)
-        if value is not None:
+        if type(value) is str:
+            column.kinds.add("str")
+        elif value is not None:
             column.kinds.add(_kind(value))
 
 
 def _kind(value: Any) -> str:
     kind = type(value)
-    if kind is int and abs(value) > _EXACT_IN_FLOAT:
-        return "long" if abs(value) < 2**63 else "other"
+    if kind is int:
+        size = abs(value)
+        return "int" if size <= _EXACT_IN_FLOAT else "long" if size < 2**63 else "other"
     if kind is list and value and set(map(type, value)) == {float}:
         return "vector"
     if kind is datetime.datetime and value.tzinfo:

@@ -34,11 +34,13 @@ def tags_in(text: str) -> list[str]:
 
 def marked(text: str, wanted: Callable[[str], Any] = bool) -> str:
     """Returns a cell's text with a mark before each of its tags, or each that is `wanted`."""
+    if not _TAG.search(text := plain(text)):
+        return text
 
     def mark(found: re.Match[str]) -> str:
         return _MARK + found[0] if wanted(found[0]) and not _is_html(found[0]) else found[0]
 
-    return _TAG.sub(mark, plain(text))
+    return _TAG.sub(mark, text)
 
 
 def marked_turn(turn: Any, only: Collection[str] | None = None) -> Any:

@@ -49,6 +49,7 @@ _NO_CONFIDENCE = (
     f"{setting('min_confidence')} needs a confidence, and the {setting('program')} gives none. "
     'Return a number as "confidence", such as that of programs.vote or of a classify handler.'
 )
+_PICKS = (Selection, Classification)
 _UNPLACED = (1 << 62, 0)
 _TOKENS = {"prompt_tokens": pa.int64(), "completion_tokens": pa.int64()}
 _TEXT = {"answer": pa.string(), "finish_reason": pa.string(), **_TOKENS}
@@ -81,7 +82,7 @@ def answer_columns(inference: Any) -> Json:
     if isinstance(inference, Relevance):
         return {"score": inference.score}
     columns: Json = dict.fromkeys(ANSWER_COLUMNS)
-    if isinstance(inference, Selection | Classification):
+    if isinstance(inference, _PICKS):
         task = "select" if isinstance(inference, Selection) else "classify"
         own = {name: getattr(inference, name) for name in _TYPES_OF_TASK[task] if name != "answer"}
         return columns | {"answer": inference.choice} | own
@@ -102,6 +103,8 @@ def answer_columns(inference: Any) -> Json:
             columns[_confidence_key(path)] = own
     # Whatever else was paid for gets a column too, but only in rows that have any.
     message = getattr(first, "message", None)
+    if not (others or first.logprobs or (message and (inference.reasoning or message.tool_calls))):
+        return columns
     extras = {
         "other_answers": [split_reasoning(c.message)[1] if message else c.text for c in others],
         "reasoning": message and inference.reasoning,

@@ -114,11 +114,12 @@ class RequestBuilder:
 
         A prompt says `2019` for a whole float, and the key of its saved answer says `2019.0`.
         """
-        row = item.row
-        names = self._fields_of(row)
-        cells = ((name, look_up(row, name)) for name in names)
-        floats = ((name, plain(cell)) for name, cell in cells if isinstance(cell, numbers.Real))
-        whole = {name: str(x) for name, x in floats if isinstance(x, float) and x.is_integer()}
+        row, whole = item.row, {}
+        for name in self._fields_of(row):
+            if not isinstance(cell := look_up(row, name), str) and isinstance(cell, numbers.Real):
+                number = plain(cell)
+                if isinstance(number, float) and number.is_integer():
+                    whole[name] = str(number)
         return item.with_cells(row | whole) if whole else None
 
     def example_cells(self, row: Row, answer_columns: Iterable[str]) -> Row:

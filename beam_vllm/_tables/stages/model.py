@@ -20,7 +20,8 @@ class AskModel(Stage):
         self.name, self.step, self._note = name, step, note
 
     def takes(self, item: JobRow) -> bool:
-        return item.is_open(self.question) and item.state(self.question).asked_by != self.name
+        state = item.state(self.question)
+        return not (item.unreadable or state.is_settled or state.asked_by == self.name)
 
     def answered(self, item: JobRow, output: Record) -> JobRow:
         """Returns the row with the model's record, unless that is worse than the one it has."""

@@ -19,6 +19,8 @@ _STRING_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?<=[}'"])
 
 def look_up(row: Row, name: str, default: Any = None) -> Any:
     """Returns a cell, or a place within one, as in `book.title`, `book[title]` or `answers[0]`."""
+    if name in row:  # This is the usual case, and is much quicker than `get`.
+        return row[name]
     if (cell := row.get(name, _MISSING)) is not _MISSING:
         return cell
     if not (step := _PATH_STEP.fullmatch(name)):
