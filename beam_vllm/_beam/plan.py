@@ -49,24 +49,20 @@ def apply_plan(
     may_be_settled = has_answers = False
     earlier: Stage | None = None  # The last stage that needed a model.
     for stage in plan.stages:
-        label = label_of(stage)
-        if not (stage.step or stage.needs_sample):
-            outputs = _through_each([*open_rows, *others], stage, label)
-            open_rows, others = outputs[: len(open_rows)], outputs[len(open_rows) :]
-        else:
-            taken, passed = (
-                _split(open_rows, stage, label) if may_be_settled else (open_rows[0], [])
-            )
+        if stage.step or stage.needs_sample:
+            taken, passed = _split(open_rows, stage) if may_be_settled else (open_rows[0], [])
+            ends, limit = is_bounded(taken), FailureLimit()
             with errors_spelled(plan.spelling):
-                waits = _check_stream(stage, earlier, is_bounded(taken))
-            limit = FailureLimit()
+                _check_stream(stage, earlier, ends)
             if stage.step:
-                limit = plan.limit_of(
-                    stage.step, has_answers=has_answers, is_bounded=is_bounded(taken)
-                )
-            given, *prepared = taken | label >> _RunStage(stage, limit, waits=waits)
+                limit = plan.limit_of(stage.step, has_answers=has_answers, is_bounded=ends)
+            run = _RunStage(stage, limit, waits=_needs_the_gpu_of(stage, earlier))
+            given, *prepared = taken | label_of(stage) >> run
             open_rows, earlier = [given, *passed], stage if stage.step else earlier
             learned |= {stage.name: prepared[0]} if stage.needs_sample else {}
+        else:
+            outputs = _through_each([*open_rows, *others], stage)
+            open_rows, others = outputs[: len(open_rows)], outputs[len(open_rows) :]
         may_be_settled = may_be_settled or stage.may_settle
         # The rows that one model leaves are no fair sample, so their failures say little.
         has_answers = has_answers or stage.answers
@@ -77,11 +73,9 @@ def apply_plan(
     return PlanOutput(records, learned)
 
 
-def _through_each(
-    collections: Sequence[beam.PCollection], stage: Stage, label: str
-) -> list[beam.PCollection]:
+def _through_each(collections: Sequence[beam.PCollection], stage: Stage) -> list[beam.PCollection]:
     """Applies a stage that needs no model to each of the collections."""
-    sides = {}
+    label, sides = label_of(stage), {}
     if stage.has("prepare"):
         prepare = _Prepare(stage, FailureLimit())
         sides["prepared"] = AsSingleton(collections[0] | f"{label}Prepare" >> prepare)
@@ -92,10 +86,10 @@ def _through_each(
 
 
 def _split(
-    collections: Sequence[beam.PCollection], stage: Stage, label: str
+    collections: Sequence[beam.PCollection], stage: Stage
 ) -> tuple[beam.PCollection, list[beam.PCollection]]:
     """Returns the rows that a stage takes, and those that go past it."""
-    taken, passed = [], []
+    label, taken, passed = label_of(stage), [], []
     for number, rows in enumerate(collections):
         # These are filters because the Dask runner ignores output tags.
         taken.append(rows | f"For{label}{number}" >> beam.Filter(_is_taken, stage, True))
@@ -107,23 +101,25 @@ def _is_taken(item: Any, stage: Stage, wanted: bool) -> bool:
     return stage.takes(item) == wanted
 
 
-def _check_stream(stage: Stage, earlier: Stage | None, ends: bool) -> bool:
-    """Returns whether a stage must wait for the GPU. It raises if a stream cannot do that."""
+def _needs_the_gpu_of(stage: Stage, earlier: Stage | None) -> bool:
+    """Whether two stages have different models, both of which run on the workers."""
+    if not (earlier and earlier.step and stage.step) or earlier.step.id == stage.step.id:
+        return False
+    return not any(isinstance(step.model.engine, Endpoint) for step in (earlier.step, stage.step))
+
+
+def _check_stream(stage: Stage, earlier: Stage | None, ends: bool) -> None:
+    """Raises if a stage would wait for the end of rows that have none."""
     if stage.needs_sample and not ends:
         raise ConfigError(
             f"{setting(stage.name)} needs bounded input, as its promise is about the whole table. "
             "Leave it out on a stream."
         )
-    if not (earlier and earlier.step and stage.step) or earlier.step.id == stage.step.id:
-        return False
-    if any(isinstance(step.model.engine, Endpoint) for step in (earlier.step, stage.step)):
-        return False
-    if not ends:
+    if earlier and _needs_the_gpu_of(stage, earlier) and not ends:
         raise ConfigError(
             f"A stream would keep {setting(earlier.name)} and the {stage.name} loaded at once, "
             "each on the whole GPU. Leave it out, or give it an Endpoint."
         )
-    return True
 
 
 class _RunStage(beam.PTransform):

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from beam_vllm._core import ConfigError
-from beam_vllm._jobs.description import describe_job
-from beam_vllm._jobs.job import Job
 from beam_vllm._jobs.keys import GROUPS, NEGATIONS, WITH_ESCAPES, Key
 from beam_vllm._jobs.parser import Parser
 
@@ -29,8 +27,8 @@ Dashes and underscores both work. Beam's own flags, such as --runner, send the j
 Exit status: 0 all rows answered, 3 some failed, 2 a usage or input error, 1 anything else."""
 
 
-def parse(argv: Sequence[str]) -> Job:
-    """Returns the job that the words describe, of which the first may name a job file."""
+def parse(argv: Sequence[str]) -> tuple[str | None, dict[str, Any], list[str]]:
+    """Returns the job file, if the first word names one, our flags, and the words for Beam."""
     words = list(argv)
     is_file = bool(words) and re.fullmatch(r"(?i)[^-].*\.ya?ml(\.txt)?", words[0])
     path = words.pop(0) if is_file else None
@@ -39,7 +37,7 @@ def parse(argv: Sequence[str]) -> Job:
     keys |= {name: _unescaped(keys[name]) for name in WITH_ESCAPES if name in keys}
     if len(keys.get("choices", ())) == 1:  # One word is a list of labels, or names their file.
         (keys["choices"],) = keys["choices"]
-    return describe_job(path, keys, beam_words)
+    return path, keys, beam_words
 
 
 def _with_underscores(word: str) -> str:

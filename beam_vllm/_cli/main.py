@@ -34,10 +34,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if words[:1] != ["run"]:
             return _other_command(words)
-        job = flags.parse(words[1:])
+        parsed = flags.parse(words[1:])
+        from beam_vllm._jobs.description import describe_job  # Late, so that help need not wait.
+
+        job = describe_job(*parsed)
         verbose = bool(job.verbose)
         with logging_to_console(verbose=verbose), _interruptible(), STATUS.running():
-            from beam_vllm._cli.run import run  # Late, so that help need not wait.
+            from beam_vllm._cli.run import run
 
             return ALL_ANSWERED if run(job) else SOME_FAILED
     except KeyboardInterrupt:

@@ -155,22 +155,16 @@ def models_of(job: Job, engine: Engine, scan: Scan) -> Models:
         raise ConfigError(
             f"{setting('model')} is missing: give a Hugging Face name or a model's folder."
         )
-    keywords = job.given(_HANDLER_KEYS) | {
-        "engine": engine,
-        "chat_template_path": job.chat_template,
-    }
+    keywords = job.given(_HANDLER_KEYS)
+    keywords.update(engine=engine, chat_template_path=job.chat_template)
     keywords["adapters"] = job.adapter and {_ADAPTER_NAME: job.adapter}
     model = make_model(task, name, job.given(SERVER_KEYS) | (job.server_flag or {}), keywords)
-    embedder = job.embedding_model
-    if isinstance(
-        embedder, str | os.PathLike
-    ):  # The server's flags are for the model that answers.
-        embedder = make_model(
-            "embed", embedder, {}, job.given(_KEYS_OF_EVERY_MODEL) | {"engine": engine}
-        )
-    return Models(
-        model, job.fallback_model and model.for_fallback(job.fallback_model), embedder, batch
-    )
+    fallback = job.fallback_model and model.for_fallback(job.fallback_model)
+    if isinstance(embedder := job.embedding_model, str):
+        # The server's flags and the other limits are for the model that answers.
+        keywords = job.given(_KEYS_OF_EVERY_MODEL) | {"engine": engine}
+        embedder = make_model("embed", embedder, {}, keywords)
+    return Models(model, fallback, embedder, batch)
 
 
 def _batch_builder(job: Job, scan: Scan) -> BatchRequestBuilder | None:

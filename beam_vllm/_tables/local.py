@@ -123,7 +123,8 @@ class _LocalRunner:
             taken = queue.rows()
         else:
             taken = self._as_they_come(queue, rows, start)
-        for first in taken:  # With no row, a stage prepares nothing, and starts no engine.
+        # This loop has one turn at most, so that a stage with no row starts no engine to prepare.
+        for first in taken:
             prepared, items = self._prepared_by(stage), itertools.chain([first], taken)
             given = self._answered(stage, items) if stage.asks else items
             if not stage.has("process"):

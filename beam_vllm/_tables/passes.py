@@ -72,6 +72,7 @@ class Passes:
 
     def _outcomes(self, step: Step, rows: Iterator[Any]) -> Generator[Outcome, None, None]:
         is_starting = self._is_timed
+        # After the start, one turn of this loop takes all the rest. With no row, no pass begins.
         for first in rows:
             local, began = self._pass_of(step), time.monotonic()
             if is_starting:
