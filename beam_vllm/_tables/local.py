@@ -71,11 +71,12 @@ class _LocalRunner:
         self._queues: dict[int, collections.deque[JobRow] | _RowFile] = {}
         model = None
         for place, stage in enumerate(plan.stages):
-            if stage.step or stage.needs_sample:
-                is_new_turn = model and stage.step and stage.step.id != model.id
-                waits_for_all = is_new_turn or stage.needs_sample
-                self._queues[place] = _RowFile() if waits_for_all else collections.deque()
-                model = stage.step or model
+            if stage.needs_sample:
+                self._queues[place] = _SampledRowFile(stage)
+            elif stage.step:
+                is_new_turn = model is not None and stage.step.id != model.id
+                self._queues[place] = _RowFile() if is_new_turn else collections.deque()
+            model = stage.step or model
 
     def run(self, rows: Iterable[JobRow]) -> None:
         start = 0
@@ -118,8 +119,8 @@ class _LocalRunner:
         if isinstance(queue, _RowFile):
             for item in rows:
                 self._send(item, start)
-            if stage.needs_sample and len(queue):
-                self._prepared_by(stage, _sample_of(queue, stage))
+            if isinstance(queue, _SampledRowFile) and len(queue):
+                self._prepared_by(stage, queue.sample())
             taken = queue.rows()
         else:
             taken = self._as_they_come(queue, rows, start)
@@ -176,21 +177,28 @@ class _RowFile:
         return (item.element for item in self._file.in_order())
 
 
-def _sample_of(rows: _RowFile, stage: Stage) -> TableSample:
-    """Draws a stage's sample of the rows' distinct texts, with only a key for each in memory."""
-    keys, places, characters = array.array("Q"), array.array("q"), 0
-    for place in range(len(rows)):
-        if text := stage.text_of(rows[place]):
-            keys.append(text.key)
-            places.append(place)
-            characters += len(text.text)
-    if not keys:
-        return TableSample()
-    distinct, first, counts = np.unique(keys, return_index=True, return_counts=True)
-    census = Census(len(keys), len(distinct), characters)
-    is_drawn = stage.is_drawn(census, distinct, counts)
-    drawn = zip(
-        np.asarray(places)[first][is_drawn].tolist(), counts[is_drawn].tolist(), strict=True
-    )
-    texts = ((stage.text_of(rows[place]), count) for place, count in drawn)
-    return TableSample([text._replace(rows=count) for text, count in texts if text], census)
+class _SampledRowFile(_RowFile):
+    """Also draws a stage's sample of the rows' distinct texts, with only their keys in memory."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__()
+        self._stage, self._characters = stage, 0
+        self._keys, self._places = array.array("Q"), array.array("q")
+
+    def append(self, item: JobRow) -> None:
+        if text := self._stage.text_of(item):
+            self._keys.append(text.key)
+            self._places.append(len(self))
+            self._characters += len(text.text)
+        super().append(item)
+
+    def sample(self) -> TableSample:
+        if not self._keys:
+            return TableSample()
+        keys, first, counts = np.unique(self._keys, return_index=True, return_counts=True)
+        census = Census(len(self._keys), len(keys), self._characters)
+        is_drawn = self._stage.is_drawn(census, keys, counts)
+        places = np.asarray(self._places)[first][is_drawn].tolist()
+        texts = (self._stage.text_of(self[place]) for place in places)
+        drawn = zip(texts, counts[is_drawn].tolist(), strict=True)
+        return TableSample([text._replace(rows=count) for text, count in drawn if text], census)
