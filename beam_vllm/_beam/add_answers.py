@@ -115,6 +115,7 @@ def records_of(elements: beam.PCollection, plan: Plan) -> beam.PCollection:
 
 
 def _job_row(element: Any) -> Any:
+    """Returns a `JobRow` as Any, since Beam would take that named tuple for a schema."""
     return JobRow.of(element)
 
 

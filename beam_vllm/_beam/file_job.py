@@ -70,6 +70,7 @@ def _read(pipeline: beam.Pipeline, plan: Plan, source: Source) -> tuple[Any, Any
 
 
 def _job_row(item: Any) -> Any:
+    """Returns a `JobRow` as Any, since Beam would take that named tuple for a schema."""
     return JobRow.read(item)
 
 

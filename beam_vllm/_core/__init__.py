@@ -40,6 +40,7 @@ from beam_vllm._core.messages import (
     LOG,
     Setting,
     Spelling,
+    as_keyword,
     as_python,
     brief,
     did_you_mean,

@@ -35,11 +35,17 @@ Spelling = Callable[[Setting], str]
 
 
 def as_python(setting: Setting) -> str:
+    """Spells a setting as the handlers and `run` take it."""
+    if setting.name == "dialect":
+        return f"dialect={setting.value.upper()}()"
+    if setting.name == "task" and setting.shown:
+        return f"VLLM{setting.value.title()}ModelHandler"
+    return as_keyword(setting)
+
+
+def as_keyword(setting: Setting) -> str:
+    """Spells a setting as a keyword of exactly its name."""
     name, value, key, shown = setting
-    if name == "dialect":
-        return f"dialect={value.upper()}()"
-    if name == "task" and shown:
-        return f"VLLM{value.title()}ModelHandler"
     if not shown:
         return name if key is None else f'{name}["{key}"]'
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, str | list) else repr(value)

@@ -1,7 +1,6 @@
 """Reads the value of a job's key, which may be text from a flag or a file, or a Python value.
 
 Each reader returns the value as the job needs it, or raises ValueError with the reason.
-Reading a value twice changes nothing.
 """
 
 import json

@@ -22,7 +22,7 @@ from beam_vllm._jobs.description import describe_job
 from beam_vllm._jobs.job import Job
 from beam_vllm._jobs.keys import JobKeys
 from beam_vllm._jobs.settings import engine_of, models_of, read_settings, table_settings, task_of
-from beam_vllm._jobs.spelling import as_keywords
+from beam_vllm._jobs.spelling import as_job_keyword
 from beam_vllm._tables.display import Display
 from beam_vllm._tables.ends.files import FileSink
 from beam_vllm._tables.ends.sink import Sink
@@ -58,11 +58,11 @@ def run_job(path: str | os.PathLike[str] | None = None, **keys: Unpack[JobKeys])
         **keys: More such keys, which win over the file's. None takes one of the file's away.
             `input` may be a DataFrame. With no `output`, the answers are the report's `table`.
     """
-    with errors_spelled(as_keywords):
+    with errors_spelled(as_job_keyword):
         if not isinstance(path, str | os.PathLike | None):
             raise ConfigError("run_job takes a job file's path first. Give a table as input=.")
         job = describe_job(None if path is None else os.fspath(path), keys)
-        return run_described(job, as_keywords, Display())
+        return run_described(job, as_job_keyword, Display())
 
 
 def run_described(job: Job, spelling: Spelling, display: Display) -> Report:

@@ -2,9 +2,8 @@
 
 import json
 import shlex
-from typing import Any
 
-from beam_vllm._core import FIELDS, Setting
+from beam_vllm._core import FIELDS, Setting, as_keyword
 from beam_vllm._jobs.keys import ALIASES, KEYS
 
 # A job's keys, by the names that Python's handlers and `run` have for the same settings.
@@ -28,16 +27,12 @@ def as_flags(setting: Setting) -> str:
         return f"--no_{name}"
     words = [key] if key else []
     if shown and value is not True:
-        words.append(value if isinstance(value, str) else _json(value))
+        words.append(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
     return " ".join([f"--{name}", *([shlex.quote("=".join(words))] if words else [])])
 
 
-def as_keywords(setting: Setting) -> str:
-    name, value, key, shown = _as_a_key(setting)
-    if not shown:
-        return name if key is None else f'{name}["{key}"]'
-    text = _json(value) if isinstance(value, str | list) else repr(value)
-    return f"{name}={text}" if key is None else f'{name}={{"{key}": {text}}}'
+def as_job_keyword(setting: Setting) -> str:
+    return as_keyword(_as_a_key(setting))
 
 
 def _as_a_key(setting: Setting) -> Setting:
@@ -51,7 +46,3 @@ def _as_a_key(setting: Setting) -> Setting:
     elif name not in (*KEYS, *KEY_NAMES) and any(name in fields for fields in FIELDS.values()):
         name, key = "param", name
     return Setting(KEY_NAMES.get(name, name), value, key, shown)
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
