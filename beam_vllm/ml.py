@@ -1,4 +1,4 @@
-"""Text embeddings for Beam's `MLTransform` and `apache_beam.ml.rag`."""
+"""Models for Beam's own ML transforms: `MLTransform`, `apache_beam.ml.rag` and decisions."""
 
 import asyncio
 import copy
@@ -12,11 +12,12 @@ from apache_beam.ml.inference.base import PredictionResult
 from apache_beam.ml.rag.embeddings.base import create_text_adapter
 from apache_beam.ml.transforms.base import EmbeddingsManager, EmbeddingTypeAdapter
 
+from beam_vllm._beam.decisions import VLLMDecisionModel
 from beam_vllm._beam.generate import Generate
 from beam_vllm._beam.handlers import VLLMEmbeddingsModelHandler
 from beam_vllm._core import Failure, RowError, must_be, row_error
 
-__all__ = ["VLLMTextEmbeddings"]
+__all__ = ["VLLMDecisionModel", "VLLMTextEmbeddings"]
 
 
 class VLLMTextEmbeddings(EmbeddingsManager):

@@ -56,7 +56,7 @@ class Generate(beam.PTransform):
         *,
         model: str,
         fallback: str | None = None,
-        all_rows: bool = False,
+        all_rows: bool | None = None,
         task: str | None = None,
         engine: str | None = None,
         engine_args: Mapping[str, Any] | None = None,
@@ -70,6 +70,7 @@ class Generate(beam.PTransform):
             model: A model on the Hugging Face hub, or a folder on the workers.
             fallback: A second model on the same engine, for the failed and unsure rows.
             all_rows: Keep the failed and unsure rows in the main output, with error_kind and error.
+                That is the default only with questions.
             task: chat, completions, classify, select, embed or rerank.
             engine: An engine's name, a running server's URL, or module:name of an engine object.
             engine_args: The engine's arguments, such as api_key_env.
@@ -78,6 +79,7 @@ class Generate(beam.PTransform):
                 all_rows, one failed row fails the job.
         """
         super().__init__()
+        all_rows = settings.get("questions") is not None if all_rows is None else all_rows
         self._error_output, self._all_rows = _error_output(error_handling), all_rows
         if not isinstance(all_rows, bool):
             raise ConfigError(f"all_rows must be true or false, not {brief(all_rows)}.")
@@ -108,15 +110,17 @@ class Generate(beam.PTransform):
             raise ConfigError(
                 "Generate takes one input, of rows with a schema. Put a MapToFields step before it."
             )
-        may_be_unsure = self._plan.question.settings.min_confidence is not None
+        may_be_unsure = any(one.settings.min_confidence is not None for one in self._plan.questions)
         statuses = ["unsure"] if may_be_unsure and self._error_output is None else []
         with errors_spelled(_as_yaml):
             viewer = BeamRows(fields, self._plan, _PROBLEMS if self._all_rows else statuses)
             records = records_of(rows, self._plan)
         if self._error_output is None:
-            return records | beam.Map(_row_or_error, viewer).with_output_types(viewer.row_type)
+            return records | beam.FlatMap(_rows_or_error, viewer).with_output_types(viewer.row_type)
         # An unsure row's answer is for a person to review, so the error's element holds it too.
-        wide = BeamRows(fields, self._plan, _PROBLEMS, has_errors=False) if may_be_unsure else None
+        # So it does the other answers of a row that has failed one of several questions.
+        is_wide = may_be_unsure or self._plan.has_several
+        wide = BeamRows(fields, self._plan, _PROBLEMS, has_errors=False) if is_wide else None
         element_type = wide.row_type if wide else rows.element_type
         error_type = RowTypeConstraint.from_fields(
             [("element", element_type), ("msg", str), ("stack", str)]
@@ -132,19 +136,19 @@ class Generate(beam.PTransform):
 def _error_rows(record: Record, viewer: BeamRows, wide: BeamRows | None) -> Iterator[Any]:
     """Gives a failed row in Beam YAML's form of an error, which other steps' errors have too."""
     if failure := viewer.view(record).failure:
-        element = wide.view(record).row if wide else failure.example
         message = f"{failure.kind}: {failure.message}"
-        yield beam.Row(element=element, msg=message, stack=failure.raw or "")
+        for element in wide.view(record).rows if wide else [failure.example]:
+            yield beam.Row(element=element, msg=message, stack=failure.raw or "")
 
 
-def _row_or_error(record: Record, viewer: BeamRows) -> Any:
-    """Returns a record's row, and raises for a failed one that has no place among the rows."""
-    row, failure = viewer.view(record)
-    if row is None:
+def _rows_or_error(record: Record, viewer: BeamRows) -> Any:
+    """Returns a record's rows, and raises for a failed one that has no place among the rows."""
+    rows, failure = viewer.view(record)
+    if not rows:
         raise row_error(
             failure, "To keep the other rows, give this step error_handling, or all_rows."
         )
-    return row
+    return rows
 
 
 def _check_plain_values(engine: Any, settings: Mapping[str, Any]) -> None:

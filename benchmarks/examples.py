@@ -51,7 +51,7 @@ def main() -> None:
         rows = list(csv.DictReader(file))
     random.Random(0).shuffle(rows)
     settings = TableSettings(prompt="{text}", examples=rows[:10_000], example_answer=args.column)
-    examples = build_plan(make_model("chat", "unused", None, {}), settings).question.examples
+    examples = build_plan(make_model("chat", "unused", None, {}), settings).questions[0].examples
     began = time.process_time()
     examples.chosen(JobRow.of({"text": "The first row builds the index."}))
     indexed, asked = time.process_time(), rows[-2000:]

@@ -135,7 +135,7 @@ print(beam_vllm.run(["Hi"], "m", fallback="large")[0]["answer"], *sys.modules)
         ),
         ("beam_vllm.engines", "Aphrodite Command Endpoint LightLLM LlamaCpp SGLang Spyre VLLM"),
         ("beam_vllm.io", "ReadRows Row WriteRows"),
-        ("beam_vllm.ml", "VLLMTextEmbeddings"),
+        ("beam_vllm.ml", "VLLMDecisionModel VLLMTextEmbeddings"),
         ("beam_vllm.programs", "reask vote"),
         ("beam_vllm.testing", "FakeEngine"),
         ("beam_vllm.yaml", "Generate"),

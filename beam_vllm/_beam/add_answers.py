@@ -52,7 +52,7 @@ class AddAnswers(beam.PTransform):
         handler: ModelLike,
         *,
         fallback: ModelLike | None = None,
-        all_rows: bool = False,
+        all_rows: bool | None = None,
         **settings: Unpack[TableKeywords],
     ) -> None:
         """Checks the settings.
@@ -61,7 +61,8 @@ class AddAnswers(beam.PTransform):
             handler: A chat model's name or folder, or one of this library's model handlers.
             fallback: A second model or handler, which is asked about the failed and unsure rows.
             all_rows: Keep the failed and unsure rows in the first output too, with `error_kind`
-                and `error`.
+                and `error`. That is the default only with `questions`, where such a row still has
+                its other answers.
         """
         super().__init__()
         if "corrections" in settings:
@@ -69,11 +70,12 @@ class AddAnswers(beam.PTransform):
                 "corrections are matched with the whole input before the job, which a transform "
                 "cannot do. Use run, run_job or the command, or join them in a later step."
             )
-        if not isinstance(all_rows, bool):
+        if not isinstance(all_rows, bool | None):
             raise must_be("all_rows", "True or False", all_rows)
         model, given = model_named(handler, "AddAnswers"), TableSettings.of("AddAnswers", settings)
         second = None if fallback is None else model_named(fallback, "fallback", like=model)
-        self._plan, self._all_rows = build_plan(model, given, fallback=second), all_rows
+        self._plan = build_plan(model, given, fallback=second)
+        self._all_rows = self._plan.has_several if all_rows is None else all_rows
 
     def default_type_hints(self) -> IOTypeHints:
         return IOTypeHints.empty()  # Beam would read them from `expand`, and warn.
@@ -83,7 +85,7 @@ class AddAnswers(beam.PTransform):
 
     def expand(self, rows: beam.PCollection) -> Any:
         *key_type, row_type = _pair_types(rows.element_type) or [rows.element_type]
-        if row_type is bytes and not self._plan.question.builder.takes_bytes:
+        if row_type is bytes and not all(one.builder.takes_bytes for one in self._plan.questions):
             raise ConfigError(f"The rows of AddAnswers are bytes. {DECODE_ADVICE}")
         viewer: DictRows | BeamRows = DictRows(self._plan, all_rows=self._all_rows)
         sides = []
@@ -108,14 +110,16 @@ def _pair_types(element_type: Any) -> Sequence[Any]:
 
 def plan_display_data(plan: Plan, **more: Any) -> dict[str, Any]:
     """Returns the items for a table job: its first model, its settings, and its other models."""
-    settings = plan.question.settings
+    settings = plan.settings
     # The examples may be a table of the user's rows, which are no setting.
     names = (one.name for one in dataclasses.fields(settings) if one.name != "examples")
     given = {name: getattr(settings, name) for name in names if settings.is_given(name)}
+    given |= {"questions": [one.name for one in plan.questions]} if plan.has_several else {}
     others = {
-        stage.name: stage.step.model.settings.model
+        one.id: one.step.model.settings.model
         for stage in plan.stages
-        if stage.step and stage.step.id != plan.first_step.id
+        for one in stage.members
+        if one.step and one.step.id != plan.first_step.id
     }
     return display_data(plan.first_step.model, given | others | more)
 
@@ -125,11 +129,11 @@ def records_of(elements: beam.PCollection, plan: Plan) -> beam.PCollection:
     parts, learned = apply_plan(plan, elements | "Rows" >> beam.Map(_job_row))
     records = parts | "AllRecords" >> beam.Flatten() if parts[1:] else parts[0]
     limit_failures(records, plan.max_failure_ratio, plan.spelling)
-    for stage in (stage for stage in plan.stages if stage.name in learned):
-        label, prepared = label_of(stage), beam.pvalue.AsSingleton(learned[stage.name])
+    for stage in (stage for stage in plan.stages if stage.id in learned):
+        label, prepared = label_of(stage), beam.pvalue.AsSingleton(learned[stage.id])
         _ = (
             records
-            | f"{label}Sources" >> beam.Map(lambda record: {record.answered_by: 1})
+            | f"{label}Sources" >> beam.Map(_source_of, stage.question)
             | f"{label}Whole" >> beam.WindowInto(GlobalWindows())
             | f"{label}Count" >> beam.CombineGlobally(_added_up)
             | f"{label}Findings" >> beam.Map(_log_findings, stage, prepared)
@@ -148,6 +152,11 @@ def _columns_of(element: Any) -> frozenset[str]:
     return frozenset(_job_row(element).row)
 
 
+def _source_of(record: Any, question: str) -> Any:
+    own = record.parts.get(question, record)
+    return {own.answered_by: 1} if own else {}
+
+
 def _added_up(parts: Iterable[Any]) -> Any:
     total = collections.Counter[str]()
     for counts in parts:
@@ -157,7 +166,8 @@ def _added_up(parts: Iterable[Any]) -> Any:
 
 def _log_findings(sources: Any, stage: Stage, prepared: bytes) -> None:
     Metrics.counter(NAMESPACE, f"{stage.name}_rows").inc(sources.get(stage.name, 0))
-    LOG.info(" ".join(stage.findings(pickling.loads(prepared), sources, sum(sources.values()))))
+    lines = stage.findings(pickling.loads(prepared), sources, sum(sources.values()))
+    LOG.info(f"{stage.question}: " * bool(stage.scope) + " ".join(lines))
 
 
 class _AllColumns(beam.PTransform):

@@ -80,8 +80,8 @@ def _pipeline(
     pipeline, writer = beam.Pipeline(options=options), sink.writer
     rows, unreadable = _read(pipeline, plan, source)
     records, learned = apply_plan(plan, rows, [unreadable])
-    stages = [stage for stage in plan.stages if stage.name in learned]
-    sides = [beam.pvalue.AsSingleton(learned[stage.name]) for stage in stages]
+    stages = [stage for stage in plan.stages if stage.id in learned]
+    sides = [beam.pvalue.AsSingleton(learned[stage.id]) for stage in stages]
     _ = (
         tuple(records)
         | "Write" >> beam.ptransform_fn(write_files)(writer)

@@ -63,12 +63,16 @@ class ReadRows(beam.PTransform):
             them within cells, or `none` if they are plain text.
         sheet: The name of a workbook's sheet, or its number from 1. By default, the only table.
         page_size: The longer side of a page's image, in pixels: 1536 by default.
+        keep_scans: Give a document with scanned pages, or a photo, a row instead of a failure.
+            Its `text` has a mark for each such page, which `AddAnswers(ocr_model=...)` reads.
     """
 
     @staticmethod
     def spelling(setting: Setting) -> str:
         """Returns a setting's name for errors and failures."""
         keyword = as_python(setting) if setting.shown else f"{setting.name}="
+        if setting.name == "ocr_model":
+            keyword = "keep_scans=True here and ocr_model= in AddAnswers"
         return f"{keyword} (--{setting.name} in the command)"
 
     def __init__(
@@ -84,6 +88,7 @@ class ReadRows(beam.PTransform):
         quoting: str | None = None,
         sheet: str | int | None = None,
         page_size: int | None = None,
+        keep_scans: bool = False,
     ) -> None:
         super().__init__()
         patterns = [files] if isinstance(files, str | os.PathLike) else files
@@ -95,7 +100,15 @@ class ReadRows(beam.PTransform):
         self._limit = limit
         names = (columns,) if isinstance(columns, str) else tuple(columns)
         self._settings = ReadSettings(
-            input_format, encoding, delimiter, header_line, names, quoting, sheet, page_size
+            input_format,
+            encoding,
+            delimiter,
+            header_line,
+            names,
+            quoting,
+            sheet,
+            page_size,
+            keep_scans,
         )
 
     def annotations(self) -> dict[str, Any]:

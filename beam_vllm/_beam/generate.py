@@ -1,9 +1,8 @@
 """The transform for jobs that must not lose a row or pay twice."""
 
+import functools
 import os
-import time
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,7 +20,17 @@ from beam_vllm._beam.shuffling import Origin
 from beam_vllm._beam.streams import Pauses, on_stream
 from beam_vllm._beam.upstream import is_bounded, limit_failures
 from beam_vllm._core import ConfigError, Failure, setting
-from beam_vllm._steps import Asker, FailureLimit, Program, Step, checked_ratio, make_step
+from beam_vllm._steps import (
+    Asker,
+    FailureLimit,
+    JointAsker,
+    Program,
+    RowAsker,
+    Step,
+    checked_ratio,
+    make_step,
+    with_saved_noted,
+)
 from beam_vllm._tasks import Outcome, model_of
 
 
@@ -35,16 +44,20 @@ def run_step(
     step: Step,
     limit: FailureLimit,
     finish: Callable[[Any, Any], Any] | None = None,
+    beside: Sequence[tuple[Step, FailureLimit]] = (),
     **sides: Any,
 ) -> beam.PCollection:
     """Asks a step's model about each element, and gives all the outputs, failed or not.
 
     `finish` takes an element and its output, and gives what is emitted in place of the output.
+    With steps `beside` it, all ask about a row together, and its output is a list of theirs.
     `sides` are side inputs of `AskFn.process`.
     """
-    step, ends = replace(step, id=uuid.uuid4().hex, built_at=time.time()), is_bounded(elements)
+    steps, ends = [(one.anew(), own) for one, own in [(step, limit), *beside]], is_bounded(elements)
     if not ends:
-        step = replace(step, model=on_stream(step.model, elements.pipeline))
+        model = functools.partial(on_stream, pipeline=elements.pipeline)
+        steps = [(replace(one, model=model(one.model)), own) for one, own in steps]
+    step = steps[0][0]
     if step.checkpoint_dir is not None and not ends:
         raise ConfigError(
             f"{setting('checkpoint_dir')} needs bounded input: a stream has no end at which "
@@ -53,9 +66,24 @@ def run_step(
         )
     check_image(elements.pipeline)
     patch_dask_runner(elements.pipeline.runner)
+    for other in (one for one, _ in steps[1:] if one.checkpoint_dir):
+        elements = elements | f"Saved({other.question})" >> _NoteSaved(other)
     items = regroup(elements, step, is_bounded=ends)
-    ask = beam.ParDo(AskFn(step, limit, finish, prepared=items is not None), **sides)
+    ask = beam.ParDo(AskFn(steps, finish, prepared=items is not None), **sides)
     return (items or elements) | "Ask" >> ask.with_output_types(Any)
+
+
+class _NoteSaved(beam.PTransform):
+    """Gives each row of a table job what the checkpoint has for a step that is not the first."""
+
+    def __init__(self, step: Step) -> None:
+        super().__init__()
+        self._step = replace(step, group_by_prefix=False, gather_seconds=None)
+
+    def expand(self, rows: beam.PCollection) -> beam.PCollection:
+        if (items := regroup(rows, self._step, is_bounded=True)) is None:
+            return rows
+        return items | beam.Map(with_saved_noted, self._step.question).with_output_types(Any)
 
 
 class Generate(beam.PTransform):
@@ -143,23 +171,28 @@ class AskFn(beam.DoFn):
 
     def __init__(
         self,
-        step: Step,
-        limit: FailureLimit,
+        steps: Sequence[tuple[Step, FailureLimit]],
         finish: Callable[[Any, Any], Any] | None = None,
         *,
         prepared: bool,
     ) -> None:
-        self._step, self._limit, self._finish, self._prepared = step, limit, finish, prepared
+        self._steps, self._step = steps, steps[0][0]
+        self._finish, self._prepared = finish, prepared
 
     def display_data(self) -> dict[str, Any]:
         return _display_data(self._step)
 
     def setup(self) -> None:
-        self._asker = Asker(self._step, self._limit.shared_guard(self._step.id), PredictionResult)
+        askers = [
+            Asker(step, limit.shared_guard(step.id), PredictionResult)
+            for step, limit in self._steps
+        ]
+        self._first = askers[0]
+        self._asker: RowAsker = JointAsker(askers) if askers[1:] else self._first
 
     def start_bundle(self) -> None:
         self._asker.drop_open_rows()
-        self._metrics = StepMetrics(self._asker)
+        self._metrics = StepMetrics(self._first)
         self._pauses = Pauses(self._step.id) if self._step.model.settings.is_stream else None
 
     # Asking for the window makes Beam call this once for each; it would otherwise multiply the
@@ -173,7 +206,7 @@ class AskFn(beam.DoFn):
         has_answers: bool = False,  # An earlier model gave some, so these rows may all fail.
     ) -> Iterable[Any]:
         patience = self._pauses.end() if self._pauses else 0
-        item = element if self._prepared else self._step.prepare(self._asker.task, element)[0]
+        item = element if self._prepared else self._step.prepare(self._first.task, element)[0]
         origin = Origin(timestamp, window, pane)
         outcomes = self._asker.ask(item, origin, patience=patience, is_guarded=not has_answers)
         yield from self._emit(outcomes)
@@ -192,7 +225,8 @@ class AskFn(beam.DoFn):
         finish = self._finish
         try:
             for outcome in outcomes:
-                self._metrics.count(outcome)
+                for part in filter(None, outcome.parts or [outcome]):
+                    self._metrics.count(part)
                 output = outcome.output
                 yield outcome.tag.place(finish(outcome.element, output) if finish else output)
         except BaseException as error:

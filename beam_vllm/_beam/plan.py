@@ -34,13 +34,13 @@ class PlanOutput(NamedTuple):
     # Between them these have a record for each row. A local runner would hold all the rows in
     # memory to flatten them, so that is left to a caller that needs it.
     records: list[beam.PCollection]
-    # For each stage that learned from the table, by its name: one pickle of what it prepared.
+    # For each stage that learned from the table, by its id: one pickle of what it prepared.
     learned: dict[str, beam.PCollection]
 
 
 def label_of(stage: Stage) -> str:
     """Returns the label of a stage's transform, which is a part of each of its steps' names."""
-    return stage.name.title().replace("_", "")
+    return stage.name.title().replace("_", "") + stage.scope
 
 
 def apply_plan(
@@ -49,29 +49,32 @@ def apply_plan(
     """Adds the steps of each stage to a pipeline of `JobRow`s. No model sees the `unreadable`."""
     open_rows, others = [rows], list(unreadable)
     learned: dict[str, beam.PCollection] = {}
-    may_be_settled = may_have_answers = False
+    may_be_settled, may_have_answers = False, set[str]()  # The second has questions' names.
     earlier: Stage | None = None  # The last stage that needed a model.
     for stage in plan.stages:
         if stage.step or stage.needs_sample:
-            taken, passed = _split(open_rows, stage) if may_be_settled else (open_rows[0], [])
-            ends, limit, sides = is_bounded(taken), FailureLimit(), {}
+            is_split = may_be_settled or not stage.question  # Such a stage takes only some rows.
+            taken, passed = _split(open_rows, stage) if is_split else (open_rows[0], [])
+            ends, sides = is_bounded(taken), {}
             if stage.needs_sample and not ends:
                 _refuse_stream(stage, plan)
-            if stage.step:
-                limit = plan.limit_of(stage.step, has_answers=False, is_bounded=ends)
+            steps = [stage.step, *stage.beside] if stage.step else []
+            limits = [plan.limit_of(one, has_answers=False, is_bounded=ends) for one in steps]
             # The rows that earlier answers leave are no fair sample, so their failures say little.
-            if limit.first_rows and may_have_answers:
-                sides["has_answers"] = AsSingleton(_any_answer(open_rows, stage))
+            if answered := may_have_answers.intersection(
+                one.question for one, limit in zip(steps, limits, strict=True) if limit.first_rows
+            ):
+                sides["has_answers"] = AsSingleton(_any_answer(open_rows, stage, sorted(answered)))
             waits = ends and _needs_the_gpu_of(stage, earlier)
-            run = _RunStage(stage if ends else _on_stream(stage, rows), limit, sides, waits=waits)
+            run = _RunStage(stage if ends else _on_stream(stage, rows), limits, sides, waits=waits)
             given, *prepared = taken | label_of(stage) >> run
             open_rows, earlier = [given, *passed], stage if stage.step else earlier
-            learned |= {stage.name: prepared[0]} if stage.needs_sample else {}
+            learned |= {stage.id: prepared[0]} if stage.needs_sample else {}
         else:
             outputs = _through_each([*open_rows, *others], stage)
             open_rows, others = outputs[: len(open_rows)], outputs[len(open_rows) :]
         may_be_settled = may_be_settled or stage.may_settle
-        may_have_answers = may_have_answers or stage.answers
+        may_have_answers.update(one.question for one in stage.members if one.answers)
     records = [
         collection | f"Records{number}" >> beam.Map(plan.record_of).with_output_types(Any)
         for number, collection in enumerate([*open_rows, *others])
@@ -109,17 +112,19 @@ def _is_taken(item: Any, stage: Stage, wanted: bool) -> bool:
 
 def _needs_the_gpu_of(stage: Stage, earlier: Stage | None) -> bool:
     """Whether two stages have different models, both of which run on the workers."""
-    if not (earlier and earlier.step and stage.step) or earlier.step.id == stage.step.id:
+    if not (earlier and earlier.step and stage.step) or earlier.turn == stage.turn:
         return False
     return not any(isinstance(step.model.engine, Endpoint) for step in (earlier.step, stage.step))
 
 
-def _any_answer(collections: Sequence[beam.PCollection], stage: Stage) -> beam.PCollection:
-    """Gives one value, which says whether any of the rows has an answer to a stage's question."""
+def _any_answer(
+    collections: Sequence[beam.PCollection], stage: Stage, questions: list[str]
+) -> beam.PCollection:
+    """Gives one value, which says whether any row has an answer to one of a stage's questions."""
     label = f"Before{label_of(stage)}"
     found = [
         rows
-        | f"{label}{number}" >> beam.Map(_has_answer, stage.question)
+        | f"{label}{number}" >> beam.Map(_has_answer, questions)
         | f"{label}Whole{number}" >> beam.WindowInto(GlobalWindows())
         | f"{label}Any{number}" >> beam.CombineGlobally(any)
         for number, rows in enumerate(collections)
@@ -127,9 +132,9 @@ def _any_answer(collections: Sequence[beam.PCollection], stage: Stage) -> beam.P
     return found | f"{label}All" >> beam.Flatten() | label >> beam.CombineGlobally(any)
 
 
-def _has_answer(item: Any, question: str) -> bool:
-    record = item.state(question).record
-    return record is not None and record.status != "failed"
+def _has_answer(item: Any, questions: list[str]) -> bool:
+    records = (item.state(name).record for name in questions)
+    return any(record and record.status != "failed" for record in records)
 
 
 def _refuse_stream(stage: Stage, plan: Plan) -> None:
@@ -152,12 +157,15 @@ class _RunStage(beam.PTransform):
     """Gives the rows that a stage makes of those that it takes, and what it prepared, if anything.
 
     If it `waits`, a shuffle ends the work of the model before it, so that the two take turns.
-    `sides` are the side inputs of the step that asks.
+    `limits` has one for each of its steps, and `sides` are the side inputs of those that ask.
     """
 
-    def __init__(self, stage: Stage, limit: FailureLimit, sides: Json, *, waits: bool) -> None:
+    def __init__(
+        self, stage: Stage, limits: Sequence[FailureLimit], sides: Json, *, waits: bool
+    ) -> None:
         super().__init__()
-        self._stage, self._limit, self._sides, self._waits = stage, limit, sides, waits
+        self._stage, self._sides, self._waits = stage, sides, waits
+        self._limits = limits or [FailureLimit()]
 
     def default_type_hints(self) -> IOTypeHints:
         return IOTypeHints.empty()  # Beam would read them from `expand`, and warn.
@@ -168,10 +176,10 @@ class _RunStage(beam.PTransform):
             rows = rows | "Pack" >> beam.Map(pickling.dumps).with_output_types(bytes)
             rows = rows | "Wait" >> beam.Reshuffle() | "Unpack" >> beam.Map(_unpickled)
         prepared = (
-            [rows | "Prepare" >> _Prepare(stage, self._limit)] if stage.has("prepare") else []
+            [rows | "Prepare" >> _Prepare(stage, self._limits[0])] if stage.has("prepare") else []
         )
         if stage.step and stage.asks:
-            rows = rows | "Answer" >> _Ask(stage, self._limit, self._sides)
+            rows = rows | "Answer" >> _Ask(stage, self._limits, self._sides)
         if stage.has("process"):
             sides = {"prepared": AsSingleton(prepared[0])} if prepared else {}
             process = beam.ParDo(_ProcessFn(stage), **sides)
@@ -184,13 +192,15 @@ def _unpickled(data: bytes) -> Any:
 
 
 class _Ask(beam.PTransform):
-    def __init__(self, stage: Stage, limit: FailureLimit, sides: Json) -> None:
+    def __init__(self, stage: Stage, limits: Sequence[FailureLimit], sides: Json) -> None:
         super().__init__()
-        self._stage, self._limit, self._sides = stage, limit, sides
+        self._stage, self._limits, self._sides = stage, limits, sides
 
     def expand(self, rows: beam.PCollection) -> beam.PCollection:
-        assert self._stage.step
-        return run_step(rows, self._stage.step, self._limit, self._stage.answered, **self._sides)
+        stage, (limit, *others) = self._stage, self._limits
+        assert stage.step
+        beside = list(zip(stage.beside, others, strict=True))
+        return run_step(rows, stage.step, limit, stage.answered, beside, **self._sides)
 
 
 class _Prepare(beam.PTransform):

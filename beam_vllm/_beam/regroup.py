@@ -49,7 +49,7 @@ def regroup(elements: beam.PCollection, step: Step, *, is_bounded: bool) -> beam
     pipeline, folder, by_prefix = elements.pipeline, step.checkpoint_dir, step.group_by_prefix
     in_one_process = runs_in_one_process(pipeline)
     can_list = folder and (in_one_process or (is_local_runner(pipeline) and is_local(folder)))
-    resumes = bool(list_parts(folder)) if folder and can_list else bool(folder)
+    resumes = bool(step.parts()) if folder and can_list else bool(folder)
     wait = None if is_bounded else step.gather_seconds
     if not (resumes or by_prefix or wait):
         return None
@@ -152,7 +152,7 @@ class _AttachSaved(beam.PTransform):
         folder = self._step.checkpoint_dir
         parts = (
             keyed.pipeline
-            | "Folder" >> beam.Create([folder])
+            | "Folder" >> beam.Create(self._step.saved_in)
             | "ListParts" >> beam.FlatMap(list_parts)
             | "SpreadParts" >> beam.Reshuffle()
             | "ReadParts" >> beam.ParDo(_ReadPart(self._step)).with_output_types(Any)

@@ -42,7 +42,7 @@ _ATOMS = {pa.string(): str, pa.int64(): int, pa.float64(): float, pa.bool_(): bo
 class View(NamedTuple):
     """One record as a step's outputs have it. With `all_rows`, a record can be in both."""
 
-    row: Any = None
+    rows: Sequence[Any] = ()  # It has one at most, unless a list is exploded.
     failure: Failure | None = None
 
 
@@ -55,7 +55,9 @@ class DictRows:
     row_type = Any
 
     def __init__(self, plan: Plan, *, all_rows: bool = False) -> None:
-        types = plan.added_types if plan.question.columns.layout.types else {}
+        plan.check_columns(None)
+        is_typed = all(one.columns.layout.types for one in plan.questions)
+        types = plan.added_types if is_typed else plan.columns.layout.types
         self._blanks = dict.fromkeys([*types, *ERROR_COLUMNS]) if all_rows else {}
         self._names: dict[tuple[tuple[str, ...], frozenset[str]], dict[str, str]] = {}
         # For each set of columns that are named like ours, how many of a stream's rows had it.
@@ -79,8 +81,9 @@ class DictRows:
         if self._blanks:
             record = self._whole(record, names, all_columns or frozenset())
         elif failure:
-            return View(None, failure)
-        return View(record.with_key(record.as_row(names)), failure)
+            return View((), failure)
+        items = record.for_each_item(record.layout.exploded)
+        return View([one.with_key(one.as_row(names)) for one in items], failure)
 
     def _whole(self, record: Record, names: dict[str, str], all_columns: frozenset[str]) -> Record:
         """Returns a record that has every column. A stream's cell in the way of ours is renamed."""
@@ -152,22 +155,25 @@ class BeamRows:
         *,
         has_errors: bool = True,
     ) -> None:
-        builder, columns = plan.question.builder, plan.question.columns
         self._given, self._statuses = [name for name, _ in fields], {"answered", *statuses}
-        builder.check(self._given)
-        builder.check_blank_row(Row(_blank_row(schemas.named_fields_to_schema(fields))))
-        types, has_schema = plan.added_types, columns.schema is not None
-        if columns.task == "program" and not has_schema:
-            raise ConfigError(
-                f"Rows with a schema need typed columns. Give the {setting('program')} a return "
-                "annotation, such as a TypedDict or a pydantic model."
-            )
+        plan.check_columns(self._given)
+        blank = Row(_blank_row(schemas.named_fields_to_schema(fields)))
+        for question in plan.questions:
+            question.builder.check_blank_row(blank)
+            if question.columns.task == "program" and question.columns.schema is None:
+                raise ConfigError(
+                    f"Rows with a schema need typed columns. Give the {setting('program')} a "
+                    "return annotation, such as a TypedDict or a pydantic model."
+                )
+        # Without a schema an answer is never empty, unless it is one that a row may be spared.
+        types, has_schema = plan.added_types, plan.has_several
+        has_schema |= plan.questions[0].columns.schema is not None
         if statuses and has_errors:
             types |= dict.fromkeys(ERROR_COLUMNS, pa.string())
         self._types = {key: types[key] for key in in_column_order(types)}
 
         names = _field_names(
-            free_names(self._types, (), columns.layout.answer_column).values(), self._given
+            free_names(self._types, (), plan.columns.layout.answer_column).values(), self._given
         )
         self._names = dict(zip(self._types, names, strict=True))
         always_set = () if has_schema or "failed" in statuses else _ALWAYS_SET
@@ -180,10 +186,12 @@ class BeamRows:
     def view(self, record: Record) -> Any:
         """Returns a `View` as Any, since Beam would take that named tuple for a schema."""
         try:
-            row = record.with_key(self._row(record)) if record.status in self._statuses else None
+            items = record.for_each_item(record.layout.exploded)
+            is_shown = record.status in self._statuses
+            rows = [record.with_key(self._row(one)) for one in items] if is_shown else []
         except RowFault as fault:  # The answer does not fit its fields.
             return self.view(_as_failed(record, fault.kind, fault.message, fault.raw))
-        return View(row, _failure(record, self._given) if record.problem else None)
+        return View(rows, _failure(record, self._given) if record.problem else None)
 
     def _row(self, record: Record) -> Any:
         fields, columns = {name: record.cells[name] for name in self._given}, with_errors(record)
@@ -194,7 +202,7 @@ class BeamRows:
 
 
 def rows_in(view: Any) -> Any:
-    return None if view.row is None else (view.row,)
+    return view.rows
 
 
 def failures_in(view: Any) -> Any:

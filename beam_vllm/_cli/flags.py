@@ -97,5 +97,7 @@ class _Once(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
         if getattr(namespace, self.dest, value) != value:
-            raise ConfigError(f"{flag} is given twice. For several questions, use --program.")
+            raise ConfigError(
+                f"{flag} is given twice. For several, list them under questions in a job file."
+            )
         setattr(namespace, self.dest, value)

@@ -6,7 +6,7 @@ import sys
 import textwrap
 
 from beam_vllm._cli.console import STATUS, printable, say
-from beam_vllm._core import Json, to_json, to_text
+from beam_vllm._core import Json, split_key, to_json, to_text
 from beam_vllm._tables.report import Report
 
 _NOT_IN_THE_TABLE = {
@@ -39,7 +39,7 @@ def _table(table: list[Json], cell_names: list[str], names: dict[str, str]) -> s
     added = [
         name
         for key, name in names.items()
-        if key not in _NOT_IN_THE_TABLE
+        if split_key(key)[1] not in _NOT_IN_THE_TABLE
         and any(row.get(name) not in (None, "stop") for row in table)
     ]
     screen = shutil.get_terminal_size().columns

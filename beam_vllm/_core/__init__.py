@@ -50,9 +50,17 @@ from beam_vllm._core.messages import (
     spell,
     without_advice,
 )
-from beam_vllm._core.pages import PAGE_SIZE, Page, checksum_of, is_pdf, open_image, open_pdf
+from beam_vllm._core.pages import (
+    PAGE_SIZE,
+    SCAN_MARK,
+    Page,
+    checksum_of,
+    is_pdf,
+    open_image,
+    open_pdf,
+)
 from beam_vllm._core.readers import Readers
-from beam_vllm._core.records import Layout, Problem, Record
+from beam_vllm._core.records import TOKEN_KEYS, Layout, Problem, Record
 from beam_vllm._core.requests import (
     FIELDS,
     NO_THINKING,
@@ -78,9 +86,12 @@ from beam_vllm._core.rows import (
     fold,
     free_names,
     in_column_order,
+    is_answer_key,
     is_keyed,
     jsonable,
     plain,
+    question_key,
+    split_key,
     to_json,
     to_text,
     unused_name,

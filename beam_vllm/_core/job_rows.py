@@ -17,6 +17,8 @@ class QuestionState(NamedTuple):
     asked_by: str = ""  # The name of the stage that last asked a model about it.
     examples: tuple[int, ...] | None = None  # Their places, once they have been chosen.
     vector: Any = None  # What an embedder made of its text.
+    is_skipped: bool = False  # The question is not for this row, so its cells stay empty.
+    saved: Any = None  # What the checkpoint has for it, while it waits for the row's others.
 
 
 _UNTOUCHED = QuestionState()
@@ -29,7 +31,7 @@ class JobRow(NamedTuple):
     row: Row  # Its cells, and its place in the input.
     request: Request | None = None  # The one that it was made from, whose settings apply to it.
     sample: int | None = None  # Its number, if the row is asked several times.
-    unreadable: Failure | None = None  # Set for a line of a file that gave no row.
+    unreadable: Failure | None = None  # Set for a line or a document that gave no row.
     key: tuple[Any, ...] = ()  # If it came as a pair, this holds the pair's key.
     states: Mapping[str, QuestionState] = {}  # By the name of the question.
 

@@ -17,6 +17,8 @@ from beam_vllm._core.workers import in_worker
 # with an image's size read such a page in about 2,000 tokens.
 PAGE_SIZE = 1536
 _NAME = re.compile(r"(.+)#page=(\d+)&size=(\d+)&sha=([0-9a-f]{16})", re.DOTALL)
+# In a document's text, this stands for a page that a vision model is still to write out.
+SCAN_MARK = re.compile(r"\[Scanned page (\d+), size (\d+), of the file ([0-9a-f]{16})\]")
 _RESOLUTION_TAGS = (282, 283)  # TIFF's dots per inch, across and down.
 
 
@@ -28,6 +30,15 @@ class Page(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.path}#page={self.number}&size={self.size}&sha={self.checksum}"
+
+    @property
+    def mark(self) -> str:
+        """What stands for it in its document's text. `SCAN_MARK` finds that."""
+        return f"[Scanned page {self.number}, size {self.size}, of the file {self.checksum}]"
+
+    @classmethod
+    def marked(cls, mark: re.Match[str], path: str) -> "Page":
+        return cls(path, int(mark[1]), int(mark[2]), mark[3])
 
     @classmethod
     def named(cls, text: str) -> "Page | None":

@@ -1,6 +1,6 @@
 """What a table job knows about one row. Outputs, summaries and DataFrames are views of this."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from beam_vllm._core.errors import Failure
@@ -8,6 +8,7 @@ from beam_vllm._core.requests import Json
 from beam_vllm._core.rows import Added, AnsweredRow, Row, in_column_order
 
 Status = Literal["answered", "unsure", "failed"]
+TOKEN_KEYS = ("prompt_tokens", "completion_tokens")
 
 
 class Layout(NamedTuple):
@@ -16,6 +17,8 @@ class Layout(NamedTuple):
     types: Mapping[str, Any] = {}  # Arrow types.
     answer_column: str = ""  # The user's name for the answer, which starts the others' names too.
     labels: tuple[str, ...] = ()  # The columns whose values come from a fixed set.
+    questions: tuple[str, ...] = ()  # Their names, if the job has several.
+    exploded: tuple[str, ...] = ()  # The columns that hold a list with a value for each item.
 
 
 class Problem(NamedTuple):
@@ -35,7 +38,10 @@ class Problem(NamedTuple):
 
 
 class Record(NamedTuple):
-    """One row's answer to one question, or the reason that it has none."""
+    """One row's answer to one question, or the reason that it has none.
+
+    The records of a row's several questions are joined in one more, which has them as its `parts`.
+    """
 
     position: tuple[int, int]
     cells: Json
@@ -54,11 +60,25 @@ class Record(NamedTuple):
     replaced: "Record | None" = None  # For a corrected row, the model's own record, if it has one.
     differs_from_copy: bool = False  # A reviewed copy has another answer, but no mark beside it.
     key: tuple[Any, ...] = ()  # If the row came as a pair, this holds the pair's key.
+    about: Json | None = None  # The earlier answers that the question's templates named.
+    parts: Mapping[str, "Record | None"] = {}  # By question. One that was not asked has None.
 
     @property
     def sample(self) -> int | None:
         """The row's number among its samples, if it is asked several times."""
         return self.added.get("sample")
+
+    def for_each_item(self, exploded: Sequence[str]) -> Iterator["Record"]:
+        """Gives a record for each item in the `exploded` columns, or one if there is no item.
+
+        Only the first has the token counts, so that those add up to what was used.
+        """
+        lists = {key: self.added[key] or [None] for key in exploded if key in self.added}
+        if not lists:
+            yield self
+        for place, values in enumerate(zip(*lists.values(), strict=True)):
+            added = self.added | dict(zip(lists, values, strict=True))
+            yield self._replace(added=added | dict.fromkeys(TOKEN_KEYS) if place else added)
 
     def with_key(self, row: Any) -> Any:
         """Returns a view of this record as the row came: alone, or in a pair with its key."""

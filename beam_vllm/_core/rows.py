@@ -18,6 +18,7 @@ from beam_vllm._core.requests import Request
 
 # The key of a schema's field starts with this, so that it is never taken for a column of ours.
 FIELD = "answer."
+_AFTER_QUESTION = "::"  # In a job with several questions, a key starts with the name of its own.
 CONFIRMED = "confirmed"  # The column in which a person marks the rows that they have settled.
 DECODE_ADVICE = (
     "Decode them first: with beam.Map(bytes.decode) for text, or beam.Map(json.loads) for JSON."
@@ -51,15 +52,33 @@ def unused_name(name: str, taken: Iterable[str]) -> str:
     return candidate
 
 
+def question_key(question: str, key: str) -> str:
+    """Returns the key of one question's column among those of all a job's questions."""
+    return f"{question}{_AFTER_QUESTION}{key}"
+
+
+def split_key(key: str) -> tuple[str, str]:
+    """Returns the question that a key names, or "" if it names none, and the rest of the key."""
+    question, found, rest = key.partition(_AFTER_QUESTION)
+    return (question, rest) if found and "." not in question else ("", key)
+
+
+def is_answer_key(key: str) -> bool:
+    """Whether a key is that of an answer or of its field, and not of a column beside those."""
+    own = split_key(key)[1]
+    return own == "answer" or own.startswith(FIELD)
+
+
 def free_names(
     keys: Iterable[str], taken: Iterable[str], answer_column: str = ""
 ) -> dict[str, str]:
     """Returns a name for each added column. A schema's fields choose before our own columns do."""
     free, taken = dict.fromkeys(keys, ""), list(taken)
-    for key in sorted(free, key=lambda key: not key.startswith(FIELD)):
-        name = key.removeprefix(FIELD)
-        if answer_column and key != CONFIRMED:  # A mark is for the row, and not for one answer.
-            name = answer_column if key == "answer" else f"{answer_column}_{name}"
+    for key in sorted(free, key=lambda key: not split_key(key)[1].startswith(FIELD)):
+        question, own = split_key(key)
+        name, prefix = own.removeprefix(FIELD), question or answer_column
+        if prefix and key != CONFIRMED:  # A mark is for the row, and not for one answer.
+            name = prefix if own == "answer" else f"{prefix}_{name}"
         free[key] = unused_name(name, taken)
         taken.append(free[key])
     return free

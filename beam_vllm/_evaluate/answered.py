@@ -2,11 +2,13 @@
 
 import array
 import collections
+import copy
 import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,11 @@ from beam_vllm._core import (
     columns_like,
     did_you_mean,
     exists,
+    free_names,
+    is_answer_key,
+    question_key,
     setting,
+    split_key,
 )
 from beam_vllm._evaluate.equality import EMPTY_LIST, Equality, type_of
 from beam_vllm._io import Destination
@@ -99,6 +105,7 @@ class AnsweredTable:
         record: That of the job which made it. It is empty for a table that was made elsewhere.
         shapes: How many rows have each set of columns.
         is_marked: Whether only its marked rows have gold. See `keep_settled`.
+        has_blank_gold: Whether a row with no gold is known to have no value, and so counts.
     """
 
     def __init__(self, source: Any, name: str, gold_columns: Sequence[str] = ()) -> None:
@@ -109,7 +116,7 @@ class AnsweredTable:
         self._failed_files: list[str] = []
         self._is_settled: Callable[[Row], bool] = lambda _: True
         self._golds: Sequence[str] = ()
-        self.is_marked = False
+        self.is_marked = self.has_blank_gold = False
         self.record = self._record(source)
         in_table = {name for shape in self.shapes for name in shape}
         has_all_rows = any(name.endswith("error_kind") for name in in_table)
@@ -143,6 +150,21 @@ class AnsweredTable:
         """Empties the gold of the rows that a person has not settled."""
         self._is_settled, self._golds = self.given.settled([*inputs, *golds], advice), golds
         self.is_marked = self.given.mark_column([*inputs, *golds]) is not None
+        self.has_blank_gold = self.is_marked
+
+    def is_settled(self, row: Row) -> bool:
+        return self._is_settled(row)
+
+    def with_rows(self, rows: list[Row], key: str) -> "AnsweredTable":
+        """Returns a copy with these rows in place of its own, and `key` as one more input."""
+        table = copy.copy(self)
+        table.given = copy.copy(self.given)
+        table.given.rows = lambda: (row.with_cells(row) for row in rows)  # type: ignore[method-assign]
+        table.columns, table.size = [*self.columns, key], len(rows)
+        table.record = replace(self.record, input_columns=[*self.record.input_columns, key])
+        vars(table).update(_failed_files=[], _is_settled=bool, _replaced_answers={})
+        table.rows_in_failed_file, table.has_blank_gold = 0, self._is_gold
+        return table
 
     def _outputs(self) -> list[str]:
         """The paths that its files were written to. A single shard stands for itself."""
@@ -153,50 +175,75 @@ class AnsweredTable:
         record = JobRecord(**getattr(source, "attrs", {}).get(ABOUT_THE_JOB, {}))
         if len(outputs := self._outputs()) == 1:
             record = JobRecord.read(hidden_beside(outputs[0], RECORD_SUFFIX))
-        names = [name for key, name in record.columns.items() if _is_answer(key)]
+        names = [name for key, name in record.columns.items() if is_answer_key(key)]
         is_this_table = not self.shapes or any({*names} & {*shape} for shape in self.shapes)
         return record if is_this_table else JobRecord()
 
     def rows(self) -> Iterator[Row]:
         """Gives the rows. A corrected one has the model's own answer, if the job kept that."""
-        own = {digest: iter(lines) for digest, lines in self._replaced_answers.items()}
-        by, sample = (self.record.columns.get(key, "") for key in ("answered_by", "sample"))
+        own = {key: iter(lines) for key, lines in self._replaced_answers.items()}
+        columns, sample = self.record.columns, self.record.columns.get("sample", "")
+        sources = {
+            split_key(key)[0]: name for key, name in columns.items() if key.endswith("answered_by")
+        }
         for row in itertools.chain(self.given.rows(), self._failed_rows()):
             if self.is_marked and not self._is_settled(row):
                 row.update(dict.fromkeys(self._golds))
-            if own and dict.get(row, by) == CORRECTIONS:
-                cells = {name: dict.get(row, name) for name in self.record.input_columns}
-                lines = own.get(row_digest(cells, dict.get(row, sample)), iter(()))
-                if line := next(lines, None):
-                    row.update(self._cells_of(line))
+            for question, source in sources.items() if own else ():
+                if dict.get(row, source) == CORRECTIONS:
+                    cells = {name: dict.get(row, name) for name in self.record.input_columns}
+                    lines = own.get((question, row_digest(cells, dict.get(row, sample))), iter(()))
+                    if line := next(lines, None):
+                        row.update(self._cells_of(line, question))
             yield row
 
     @functools.cached_property
-    def _replaced_answers(self) -> dict[str, list[Json]]:
-        """The lines of the job's records whose answers a person has replaced, by their rows."""
+    def _replaced_answers(self) -> dict[tuple[str, str], list[Json]]:
+        """The lines of the job's records that a person has replaced, by question and row."""
         found = collections.defaultdict(list)
         path = hidden_beside(self._outputs()[0], RECORDS_SUFFIX) if self.files else ""
-        if self.record.corrected and not self._is_gold and exists(path):
-            lines = (line for line in Records(path).lines() if "corrected" in line)
+        # The model's items cannot be put into the rows of a person's items.
+        if self.record.corrected and not (self._is_gold or self.record.exploded) and exists(path):
+            records = Records(path)
+            lines = (line for line in records.lines() if "corrected" in line)
             for line in sorted(lines, key=lambda line: line["at"]):
-                found[line["corrected"]].append(line)
+                found[records.runs[line["run"]].question, line["corrected"]].append(line)
         return found
 
-    def _cells_of(self, line: Json) -> Json:
+    def _cells_of(self, line: Json, question: str) -> Json:
         """Returns the cells that the output would have had for a line of the job's records."""
         answer = line["answer"] | {"answered_by": line["by"]}
         fields = Row(whole if isinstance(whole := answer.get("answer"), dict) else {})
+        columns = ((*split_key(key), name) for key, name in self.record.columns.items())
         return {
             name: look_up(fields, key.removeprefix(FIELD))
             if key.startswith(FIELD)
             else answer.get(key)
-            for key, name in self.record.columns.items()
-            if key != "sample"
+            for owner, key, name in columns
+            if owner == question and key != "sample"
         }
 
     def _failed_rows(self) -> Iterator[Row]:
+        """Gives the rows of the failed file, which has a list's items all on one line."""
+        columns = self.item_columns()
         for path in self._failed_files:  # `read_file` would drop our columns, as from an input.
-            yield from self._checked(read_json(path, "utf-8"))
+            for row in self._checked(read_json(path, "utf-8")):
+                lists = {name: row[name] or [None] for name in columns if name in row}
+                tokens = dict.fromkeys(filter(None, [self.record.columns.get("prompt_tokens")]))
+                for place, item in enumerate(zip(*lists.values(), strict=True) if lists else [()]):
+                    cells = dict(zip(lists, item, strict=True)) | (tokens if place else {})
+                    yield row.with_cells(row | cells) if cells else row
+
+    def item_columns(self) -> list[str]:
+        """The columns of a list's items, if the table has a row for each item."""
+        return [
+            self.record.columns[key] for key in self.record.exploded if key in self.record.columns
+        ]
+
+    def question_of(self, column: str) -> str:
+        """Which of several questions a column answers, or "" if the job had only one."""
+        keys = (key for key, name in self.record.columns.items() if name == column)
+        return split_key(next(keys, ""))[0]
 
     def _checked(self, items: Iterator[Any]) -> Iterator[Row]:
         for item in items:
@@ -216,10 +263,18 @@ class AnsweredTable:
 
     def fields(self) -> dict[str, str]:
         """The columns of the model's answer, by their fields' names, as the record has them."""
-        if "vote" in self.record.columns:  # It is the part of the text that was voted on.
-            return {"answer": self.record.columns["vote"]}
-        named = self.record.columns.items()
-        return {key.removeprefix(FIELD): name for key, name in named if _is_answer(key)}
+        columns, fields = self.record.columns, {}
+        for key in filter(is_answer_key, columns):
+            question = split_key(key)[0]
+            vote = question_key(question, "vote") if question else "vote"
+            # A vote's column has the part of the text that was voted on.
+            fields[free_names([key], ())[key]] = columns.get(vote, columns[key])
+        return fields
+
+    def item_fields(self) -> dict[str, str]:
+        """The names of the items' fields, by what they are called without their list's."""
+        own = (field for field, name in self.fields().items() if name in self.item_columns())
+        return {field.rpartition(".")[2]: field for field in own}
 
     def answer_column(self, name: str | None, gold: str | None, golds: Sequence[str]) -> str:
         """The model's column for `name`, or else for the gold column `gold`, or else its only one.
@@ -233,7 +288,9 @@ class AnsweredTable:
             wanted = name or re.sub(r"(?i)^gold[ _]|[ _]gold$", "", gold or "answer")
             usual = [self.record.voted.removeprefix(FIELD)] if self.record.voted else []
             usual = [*fields] if len(fields) == 1 else usual
-            if found := columns_like(wanted, fields) or usual * (not name):
+            items = self.item_fields()
+            short = [items[one] for one in columns_like(wanted, items)]
+            if found := columns_like(wanted, fields) or short or usual * (not name):
                 return self.column(fields[found[0]], "answer")
         if name is None:
             name = self._unnamed_answer(gold, golds)
@@ -272,7 +329,11 @@ class AnsweredTable:
     def beside(self, answer: str, name: str, *, whole_row: bool = False) -> str | None:
         """The column, such as `confidence`, that came with an answer: its own, or its row's."""
         if field := next((key for key, own in self.fields().items() if own == answer), None):
+            question = self.question_of(answer)
+            field = field.removeprefix(f"{question}_" if question else "")
             keys = [name, FIELD + name] if whole_row else [f"{field}_{name}", name, FIELD + name]
+            if question and not whole_row:
+                keys = [*(question_key(question, key) for key in keys), name]
             names = (self.record.columns.get(key) for key in keys)
             return next((one for one in names if one in self.columns), None)
         stems = ["", *itertools.accumulate(f"{word}_" for word in answer.split("_"))]
@@ -304,7 +365,7 @@ class AnsweredTable:
         if not (arrow_type := self.record.types.get(key)):
             return None
         type_ = type_of(arrow_type)._replace(labels=self.record.labels.get(key, ()))
-        is_free_text = not key.startswith(FIELD) and type_ == ValueType("text")
+        is_free_text = not split_key(key)[1].startswith(FIELD) and type_ == ValueType("text")
         return None if is_free_text else type_
 
     def survey(self, names: Sequence[str]) -> dict[str, ColumnSurvey]:
@@ -324,7 +385,7 @@ class AnsweredTable:
         rules: Mapping[str, Equality],
         keys: Sequence[str],
         numbers: Sequence[str],
-        answered_by: str | None = None,
+        answered_by: Collection[str | None] = (),
     ) -> None:
         """Reads the columns that are compared, those that tell rows apart, and plain numbers."""
         self.values = {name: Values(rule) for name, rule in rules.items()}
@@ -341,8 +402,8 @@ class AnsweredTable:
                 column.append(hash(comparable(dict.get(row, name))))
             for name, figures in floats.items():
                 figures.append(_number(dict.get(row, name)))
-            corrected.append(dict.get(row, answered_by or "") == CORRECTIONS)
-            marks.append(self.is_marked and self._is_settled(row))
+            corrected.append(any(dict.get(row, one or "") == CORRECTIONS for one in answered_by))
+            marks.append(self.has_blank_gold and self._is_settled(row))
         refuse_rows(self.name, problems)
         self._keys = {name: np.asarray(column) for name, column in hashes.items()}
         self.numbers = {name: np.asarray(column) for name, column in floats.items()}
@@ -374,10 +435,6 @@ class AnsweredTable:
         wanted, rows = set(places), itertools.islice(self.rows(), max(places, default=-1) + 1)
         found = {place: row for place, row in enumerate(rows) if place in wanted}
         return [found.get(place, Row()) for place in places]
-
-
-def _is_answer(key: str) -> bool:
-    return key == "answer" or key.startswith(FIELD)
 
 
 def _number(cell: Any) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 from beam_vllm._core import CONFIRMED, ConfigError, Json, Row, brief, cell_text, must_be, setting
 from beam_vllm._evaluate.answered import EMPTY, AnsweredTable
 from beam_vllm._evaluate.equality import Equality, common_type
+from beam_vllm._evaluate.items import with_paired_items
 from beam_vllm._evaluate.pairing import gold_columns, match_gold, name_rows, pair
 from beam_vllm._evaluate.report import Evaluation
 from beam_vllm._evaluate.scores import (
@@ -16,6 +17,7 @@ from beam_vllm._evaluate.scores import (
     Score,
     Verdicts,
     add_field_figures,
+    add_item_figures,
     cascade_of,
     is_right,
     score_of,
@@ -47,6 +49,7 @@ def evaluate(
         target: How often the rows that a confidence threshold keeps must be right.
         gold_table: A table of right answers, matched by the input columns that both have.
             If it has a column `confirmed`, only its marked rows count, unless `gold` is named.
+            For an output with a row for each item, it has those too, in any order.
         match: With "loose", punctuation and spacing in text make no difference either.
     """
     golds, names = _names("gold", gold), _names("answer", answer)
@@ -114,11 +117,23 @@ class _Comparison:
             self._keep_settled(gold_table)
         elif gold_table and {*self._golds} & {*self._answers[0]}:
             self._warn_of_unmarked_gold(gold_table)
+        self._items_per_answer = 1.0
+        if gold_table and first.record.exploded:
+            gold_table = self._pair_items(gold_table)
         self._is_loose = is_loose
         self._rules = self._find_rules()
         self._unmatched = self._corrected = 0
         self._unjudged: Any = False  # Which rows count as wrong because they could have no gold.
         self._load(gold_table, beside_answers)
+
+    def _pair_items(self, gold_table: AnsweredTable) -> AnsweredTable:
+        """Gives all the tables a row for each pair of items, and returns the new table of gold."""
+        self._shown = [self._tables[0].inputs(self._answers[0])]
+        matched = self._columns_to_match(gold_table)
+        self._tables, self._source, self._items_per_answer = with_paired_items(
+            self._tables, self._answers, gold_table, self._golds, matched
+        )
+        return self._source
 
     def _keep_settled(self, gold_table: AnsweredTable) -> None:
         """Sees to it that neither side of the comparison holds the other's answers."""
@@ -179,26 +194,44 @@ class _Comparison:
                 rules | self._rules[-1] if table is self._source else rules,
                 [*keys, *(matched if table is first else ())],
                 [one for one in numbers if one and one not in own],
-                table.beside(own[0], "answered_by"),
+                {table.beside(one, "answered_by") for one in own},
             )
         self._repeats = first.repeats(sample, shared) if sample else 1
         places = pair(tables, [one for one in keys if one != sample or self._repeats == 1])
+        self._repeats *= self._items_per_answer  # The items of one answer tend to fail together.
         truth_places = places[0]
         if gold_table:
             truth_places = self._match(gold_table, matched)[places[0]]
         truth = [self._source.values[name].at(truth_places) for name in self._reference]
         has_gold = np.any([column != EMPTY for column in truth], axis=0)
-        has_gold |= (truth_places >= 0) & self._source.is_marked  # There a blank means no value.
+        has_gold |= (truth_places >= 0) & self._source.has_blank_gold
+        asked = self._where_asked(truth, places)
+        has_gold &= np.any(asked, axis=0)
         if not has_gold.any():
             raise ConfigError(f"{', '.join(self._reference)} of {self._source.name} is empty.")
         if beside_answers and first.record.input_columns:
             has_gold = self._with_unlabelled_failures(has_gold, places[0])
         has_gold = self._without_corrected(has_gold, places)
         self._paired, self._places = len(places[0]), [some[has_gold] for some in places]
+        self._asked = [some[has_gold] for some in asked]
         self._truth = [
             Column(name, self._source.values[name], truth_places[has_gold])
             for name in self._reference
         ]
+
+    def _where_asked(self, truth: list[np.ndarray], places: list[np.ndarray]) -> list[np.ndarray]:
+        """Says for each field which rows it is scored on.
+
+        One of several questions may be for only some rows. It is not right about the others just
+        because neither side has a value there.
+        """
+        questions = list(map(self._tables[0].question_of, self._answers[0]))
+        filled: dict[str, Any] = {"": np.ones(len(places[0]), bool)}
+        for field, question in enumerate(questions):
+            given = zip(self._tables, self._answers, places, strict=True)
+            for column in [truth[field], *(t.values[own[field]].at(at) for t, own, at in given)]:
+                filled[question] = filled.get(question, False) | (column != EMPTY)
+        return [filled[question] for question in questions]
 
     def _without_corrected(self, has_gold: np.ndarray, places: list[np.ndarray]) -> np.ndarray:
         """Leaves out the rows for which any table has only a person's answer."""
@@ -328,15 +361,26 @@ class _Comparison:
         table, given, places = self._tables[number], self._given(number), self._places[number]
         names = [*(own.name for own in given if given[1:]), table.name]
         most = self._tables[0].record.input_rows
-        scores = [
-            score_of(name, own, first, target, self._repeats, most)
-            for name, own, first in zip(names, verdicts, firsts, strict=True)
-        ]
+        everywhere, scores = np.ones(len(places), bool), []
+        # A field that no row has is still shown, with the figures of all the rows.
+        asked = [some if some.any() and given[1:] else everywhere for some in self._asked]
+        for name, own, first, rows in zip(
+            names, verdicts, firsts, [*asked, everywhere], strict=False
+        ):
+            some = own.of_rows(rows)
+            against = some if first is own else first.of_rows(rows)
+            scores.append(score_of(name, some, against, target, self._repeats, most))
         whole, failed = scores[-1], verdicts[-1].failed
-        for score, truth, own in zip(scores, self._truth, given, strict=False):
+        for score, gold, said, rows in zip(scores, self._truth, given, asked, strict=False):
+            truth, column = gold.of_rows(rows), said.of_rows(rows)
             is_list = truth.values.rule.type.is_list
-            add_field_figures(score, truth, own, failed, is_list=is_list, is_alone=not given[1:])
-            self._check_spelling(table, score, truth, own)
+            add_field_figures(
+                score, truth, column, failed[rows], is_list=is_list, is_alone=not given[1:]
+            )
+            self._check_spelling(table, score, truth, column)
+        items = [n for n, column in enumerate(given) if column.name in table.item_columns()]
+        if items:
+            add_item_figures(whole, [(self._truth[n], given[n], verdicts[n]) for n in items])
         if given[1:]:
             whole.fields = {score.name: score for score in scores[:-1]}
             whole.invented = sum(score.invented for score in scores[:-1])

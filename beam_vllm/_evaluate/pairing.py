@@ -38,7 +38,11 @@ def gold_columns(table: AnsweredTable, gold_table: AnsweredTable) -> list[str]:
     inputs = [*shared_columns(inputs, theirs).values()]
     mark = gold_table.given.mark_column([*inputs, *fields.values()])
     others = [name for name in theirs if name not in (*inputs, mark)]
-    named = [shared_columns(pair[::-1], others) for pair in fields.items()]
+    short = {field: name for name, field in table.item_fields().items() if name not in fields}
+    named = [
+        shared_columns([name, field, short.get(field, field)], others)
+        for field, name in fields.items()
+    ]
     golds = [next(iter(found.values())) for found in named if found]
     if not golds and len(others) != 1:
         raise ConfigError(

@@ -63,6 +63,9 @@ class Column:
         self.hashes = self.values.at(self.places)
         self.is_empty = (self.hashes == EMPTY) | (self.hashes == NO_ITEMS)
 
+    def of_rows(self, rows: np.ndarray) -> "Column":
+        return Column(self.name, self.values, self.places[rows])
+
 
 @dataclasses.dataclass
 class Verdicts:
@@ -72,6 +75,10 @@ class Verdicts:
     failed: np.ndarray
     confidence: np.ndarray  # NaN where there is none.
     confidence_column: str | None
+
+    def of_rows(self, rows: np.ndarray) -> "Verdicts":
+        arrays = (self.right[rows], self.failed[rows], self.confidence[rows])
+        return Verdicts(*arrays, self.confidence_column)
 
 
 def is_right(truth: Column, given: Column, failed: np.ndarray) -> np.ndarray:
@@ -145,6 +152,15 @@ def add_field_figures(
     score.labels.sort(key=lambda one: one["label"].casefold())
     score.confusions.sort(key=lambda one: (-one["rows"], one["gold"], one["answer"]))
     return None
+
+
+def add_item_figures(score: Score, fields: Sequence[tuple[Column, Column, Verdicts]]) -> None:
+    """For a row for each item. `fields` has the gold, the answers and the verdicts of each."""
+    wanted = ~np.all([truth.is_empty for truth, _, _ in fields], 0)
+    said = ~np.all([given.is_empty for _, given, _ in fields], 0)
+    right = wanted & np.all([verdicts.right for *_, verdicts in fields], 0)
+    whole = _label("", int(wanted.sum()), int(right.sum()), int(said.sum()))
+    score.precision, score.recall = whole["precision"], whole["recall"]
 
 
 def _label(name: str, in_gold: int, right: int, said: int) -> Json:

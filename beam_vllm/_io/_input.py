@@ -105,12 +105,14 @@ class ReadSettings:
     quoting: str | None = None
     sheet: str | int | None = None
     page_size: int | None = None
+    keep_scans: bool = False  # A document's scanned pages are marked in its text, for `ocr_model`.
 
     def __post_init__(self) -> None:
         if self.page_size is not None:
-            if self.input_format != "pages":
+            if self.input_format != "pages" and not self.keep_scans:
                 raise ConfigError(
-                    f"{setting('page_size')} needs {set_to('input_format', 'pages')}."
+                    f"{setting('page_size')} needs {set_to('input_format', 'pages')} or "
+                    f"{setting('ocr_model')}."
                 )
             if not (isinstance(self.page_size, int) and 64 <= self.page_size <= 10_000):
                 raise must_be("page_size", "from 64 to 10,000 pixels", self.page_size)

@@ -244,6 +244,8 @@ class Writer:
             records = chain_segments(output.segments)
         if is_failed_file:
             return _formats.write_failures(file, records, output.stats)
+        if exploded := output.stats.layout.exploded:
+            records = (one for record in records for one in record.for_each_item(exploded))
         with gzip.GzipFile("", "wb", 6, file) if destination.gzipped else nullcontext(file) as file:
             self._format_writer()(file, records, output.stats)
 

@@ -34,7 +34,7 @@ from beam_vllm._core import (
     setting,
 )
 from beam_vllm._io._csv import Dialect, csv_dialect, read_csv
-from beam_vllm._io._documents import read_document, read_pages
+from beam_vllm._io._documents import READ_SCANS, read_document, read_pages
 from beam_vllm._io._formats import drop_old_failure
 from beam_vllm._io._input import (
     FORMAT_OF_EXTENSION,
@@ -65,6 +65,7 @@ _PROSE = re.compile(r"[.。]\s*\n\n\S|^[A-Z].{50,}[a-z,]\n[a-z]", re.MULTILINE)
 # The files in which a folder describes itself.
 _NOTE = re.compile(r"(?i)(^|/)(README|LICEN[CS]E|CITATION|CHANGELOG)(\.(md|txt|rst|cff))?$")
 _NOTES_NAMED = 5
+_PICTURES = ("jpg", "jpeg", "png", "tif", "tiff", "webp", "bmp", "gif")
 # A worker keeps all the rows of a range, and a model is slow, so ranges are small.
 _RANGE_BYTES = 256 << 10
 _RANGE_ROWS = 5000
@@ -101,7 +102,8 @@ def _without_notes(files: Sequence[str], settings: ReadSettings) -> list[str]:
 def settings_for(files: Sequence[str], settings: ReadSettings) -> ReadSettings:
     """Among documents, and with no table beside them, every file is taken for a document."""
     kinds = {FORMAT_OF_EXTENSION.get(extension(path), "text") for path in files}
-    are_documents = kinds - {"text"} == {"document"}
+    # A picture's name tells no format, so a folder of only photos counts as text here.
+    are_documents = kinds - {"text"} == {"document"} or (settings.keep_scans and kinds == {"text"})
     if settings.input_format is None and are_documents:
         return dataclasses.replace(settings, input_format="document")
     return settings
@@ -125,6 +127,8 @@ def format_of(path: str, settings: ReadSettings) -> str:
     name = re.sub(r"(?i)\.zstd?$", "", name)
     if named := settings.input_format or FORMAT_OF_EXTENSION.get(extension(name)):
         return named
+    if extension(path) in _PICTURES:
+        raise InputError(f"{path} is a picture; {READ_SCANS}.")
     raise InputError(
         f"The name of {path} does not tell its format. Set {setting('input_format')} to one of "
         f"{', '.join(INPUT_FORMATS)}."
@@ -263,7 +267,8 @@ def _with_positions(items: Iterator[Row | Failure], span: "FileRange") -> Iterat
 
 def _read(path: str, file_format: str, settings: ReadSettings) -> Iterator[Row | Failure]:
     if file_format == "document":
-        return iter([read_document(path, settings.encoding)])
+        scan_size = (settings.page_size or PAGE_SIZE) if settings.keep_scans else None
+        return iter([read_document(path, settings.encoding, scan_size)])
     if file_format == "pages":
         return iter(read_pages(path, settings.page_size or PAGE_SIZE))
     if file_format == "parquet":

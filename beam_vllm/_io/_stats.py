@@ -16,6 +16,7 @@ from beam_vllm._core import (
     Record,
     free_names,
     in_column_order,
+    split_key,
     to_text,
 )
 
@@ -25,7 +26,7 @@ _EXACT_IN_FLOAT = 2**53
 _PLAIN_KINDS = (str, int, float, bool, bytes, datetime.date, datetime.datetime, datetime.time)
 _MOST_LABELS = 2000
 _TOTALS = ("answered", "cut_off", "prompt_tokens", "completion_tokens")
-_DETAILED_TOTALS = ("unsure", "guarded", "kept", "unmarked_changes")
+_DETAILED_TOTALS = ("unsure", "guarded", "kept", "unmarked_changes", "skipped")
 
 
 class LinePosition(tuple[int, int]):
@@ -60,6 +61,7 @@ class Stats:
     lengths: collections.Counter[int] = _counter()
     confidences: collections.Counter[float] = _counter()  # Rounded down to hundredths.
     labels: dict[str, collections.Counter[str]] = dataclasses.field(default_factory=dict)
+    questions: dict[str, "Stats"] = dataclasses.field(default_factory=dict)  # If there are several.
     # The position and the message of the first row of each status but "answered".
     first_problems: dict[str, tuple[tuple[int, int], str]] = dataclasses.field(default_factory=dict)
     all_rows: bool = False  # Failed and unsure rows stay in the table, which has columns for why.
@@ -77,6 +79,11 @@ class Stats:
         _note(self.cells, record.cells, record.position)
         if record.layout.types or record.layout.answer_column:
             self.layout = record.layout
+        for name, part in record.parts.items():
+            own = self.questions.get(name) or self.questions.setdefault(name, Stats())
+            own.totals["skipped"] += part is None
+            if part:
+                own.count(part)
         totals[record.status] += 1
         totals["cut_off"] += record.cut_off
         totals["unmarked_changes"] += record.differs_from_copy
@@ -88,9 +95,11 @@ class Stats:
             self._keep_first(record.status, (record.position, message))
             if record.status == "failed":
                 self.failures[problem.kind] += 1
-                return
+                if added.keys() <= {"sample"}:  # Otherwise its other questions have answers.
+                    return
         _note(self.added, added, record.position)
-        self.sources[record.answered_by] += 1
+        if not record.parts:
+            self.sources[record.answered_by] += 1
         totals["kept"] += bool(record.origin)
         totals["prompt_tokens"] += added.get("prompt_tokens") or 0
         totals["completion_tokens"] += added.get("completion_tokens") or 0
@@ -117,6 +126,11 @@ class Stats:
     @property
     def answers(self) -> int:
         return self.totals["answered"] + self.totals["unsure"]
+
+    @property
+    def has_answers(self) -> bool:
+        """Whether any row has an answer, to at least one of its questions."""
+        return any(one.answers for one in self.questions.values() or [self])
 
     @property
     def first_failure(self) -> str | None:
@@ -149,6 +163,7 @@ class Stats:
             "label_share": share,
             "lengths": [lengths[place] for place in places],
             "labels": {k.removeprefix(FIELD): c.most_common() for k, c in self.labels.items() if c},
+            "questions": {name: one.details() for name, one in self.questions.items()},
         }
 
     def merge(self, other: "Stats") -> None:
@@ -159,6 +174,8 @@ class Stats:
                 known.kinds |= column.kinds
         if other.layout.types or other.layout.answer_column:
             self.layout = other.layout
+        for name, stats in other.questions.items():
+            self.questions.setdefault(name, Stats()).merge(stats)
         for key, counts in other.labels.items():
             self.labels.setdefault(key, collections.Counter()).update(counts)
         for counter in ("lengths", "confidences", "totals", "failures", "sources"):
@@ -172,14 +189,19 @@ class Stats:
     def about_columns(self, names: dict[str, str]) -> Json:
         """Returns what tells the model's columns, which have `names`, from the input's."""
         types = {key: str(type_) for key, type_ in self.layout.types.items()}
-        return {"columns": names, "input_columns": self.cell_names(), "types": types}
+        about = {"columns": names, "input_columns": self.cell_names(), "types": types}
+        return about | {"exploded": list(self.layout.exploded)}
 
     def cell_names(self) -> list[str]:
         return _in_order(self.cells)
 
     def added_names(self, also_taken: Iterable[str] = ()) -> dict[str, str]:
         """Returns each added column's name by its key, for every view of the records."""
-        keys = _in_order(self.added) if self.answers else [*(self.layout.types or ANSWER_COLUMNS)]
+        keys = _in_order(self.added)
+        keys = keys if keys or self.answers else [*(self.layout.types or ANSWER_COLUMNS)]
+        order = ["", *self.layout.questions]
+        if self.layout.questions:  # A column that only later rows have stays with its question.
+            keys.sort(key=lambda key: order.index(split_key(key)[0]))
         keys.extend(ERROR_COLUMNS if self.all_rows else ())
         keys.extend([CONFIRMED] if self.has_marks else ())
         taken = [*self.cells, *also_taken]

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from beam_vllm._core import FIELD, ConfigError, Record, to_text
+from beam_vllm._core import ConfigError, Record, is_answer_key, to_text
 from beam_vllm._io._formats import as_table, encoded
 from beam_vllm._io._stats import Stats
 
@@ -99,7 +99,7 @@ def _prepare_for_typing(
 
     as_text = book.add_format({"num_format": "@"})
     for key, place in columns.items():
-        if (key == "answer" or key.startswith(FIELD)) and types.get(key) == pa.string():
+        if is_answer_key(key) and types.get(key) == pa.string():
             sheet.set_column(place, place, _WIDTH, as_text)
     if not (offered := [key for key in labels if key in columns and rows]):
         return

@@ -4,15 +4,21 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from beam_vllm._core import ConfigError, Json, setting
+from beam_vllm._core import ConfigError, Json, did_you_mean, setting
 from beam_vllm._jobs import readers
 from beam_vllm._jobs.job import Job, OtherKey
 from beam_vllm._jobs.job_file import read_job_file
 from beam_vllm._jobs.keys import ALIASES, KEYS, NEGATIONS, SAMPLING_KEYS, SERVER_KEYS
 from beam_vllm._jobs.paths import JobFolder
+from beam_vllm._jobs.spelling import KEY_NAMES
+from beam_vllm._tables.question.several import QUESTION_KEYS, errors_naming
 
 _MERGED_BY_NAME = ("param", "server_flag", "engine_arg")
 _OWN_KEYS = {"param": SAMPLING_KEYS, "server_flag": SERVER_KEYS}
+_KEYS_OF_A_QUESTION = [
+    *(KEY_NAMES.get(name, name) for name in QUESTION_KEYS if name != "when"),
+    *SAMPLING_KEYS,
+]
 
 
 def describe_job(path: str | None, keys: Mapping[str, Any], beam_words: Sequence[str] = ()) -> Job:
@@ -77,8 +83,38 @@ def _read(given: Iterable[tuple[str, Any, str]], others: dict[str, OtherKey]) ->
             value = os.fspath(value) if isinstance(value, os.PathLike) else value
             if value is not None and spelled in NEGATIONS:
                 value = not readers.switch(value)
-            values[name] = None if value is None else KEYS[name].read(value)
+            read = _read_questions if name == "questions" else KEYS[name].read
+            values[name] = None if value is None else read(value)
         except ValueError as error:
             reason = str(error) + "." * (not str(error).endswith((".", "?")))
             raise ConfigError(f"{where}{typed if place else setting(name)}: {reason}") from None
     return values
+
+
+def _read_questions(questions: Any) -> Any:
+    """Returns each question's keys, read as the job's own are. The plan checks the rest."""
+    if not isinstance(questions, Mapping):
+        return readers.as_text(questions)
+    found = {}
+    for name, keys in questions.items():
+        with errors_naming(str(name)):
+            found[name] = (
+                _read_question(keys) if isinstance(keys, Mapping) else readers.as_text(keys)
+            )
+    return found
+
+
+def _read_question(keys: Mapping[str, Any]) -> Json:
+    others: dict[str, OtherKey] = {}
+    # These two may be handlers here, and not only names.
+    models = {key: readers.as_text(keys[key]) for key in ("model", "fallback") if key in keys}
+    values = _read(((key, one, "") for key, one in keys.items() if key not in models), others)
+    for key in values.keys() - _KEYS_OF_A_QUESTION:
+        raise ConfigError(f"{key!r} is for the whole job, so give it above the questions.")
+    for key in others.keys() - {"when"}:
+        raise ConfigError(
+            f"there is no key {key!r}.{did_you_mean(key, [*_KEYS_OF_A_QUESTION, 'when'])}"
+        )
+    if "fallback" in models:
+        models["fallback_model"] = models.pop("fallback")
+    return values | models | {key: readers.as_text(one.value) for key, one in others.items()}

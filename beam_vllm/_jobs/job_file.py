@@ -30,9 +30,7 @@ def read_job_file(path: str) -> Iterator[tuple[str, Any, str]]:
         raise InputError(f"There is no job file {path}.")
     file = _JobFile(path)
     for name, node in file.entries(file.root()):
-        value = file.value_of(node, name.value.replace("-", "_"))
-        is_missing = isinstance(value, Unquoted) and value in _NO_VALUE
-        yield name.value, None if is_missing else value, file.place(name)
+        yield name.value, file.value_of_key(name.value, node), file.place(name)
 
 
 class _JobFile:
@@ -67,6 +65,20 @@ class _JobFile:
             is_unused = isinstance(token, yaml.AnchorToken) and token.value not in used
             if is_unused or isinstance(token, yaml.TagToken):
                 self._refuse(token, "put quotes around a text that starts with ! or &.")
+
+    def value_of_key(self, key: str, node: yaml.Node, depth: int = 0) -> Any:
+        """Returns the value of a key of the job or of a question, or None if it has none."""
+        is_mapping = isinstance(node, yaml.MappingNode)
+        # Below `questions` come their names, then each one's keys, and below `when` its columns.
+        if is_mapping and ((key, depth) in (("questions", 0), ("when", 2)) or depth == 1):
+            pairs = self.entries(node)
+            return {
+                name.value: self.value_of_key(name.value, one, depth + 1) for name, one in pairs
+            }
+        value = self.value_of(node, "choices" if depth == 3 else key.replace("-", "_"))
+        if depth == 3 and isinstance(value, list):
+            return list(map(_or_none, value))
+        return _or_none(value)
 
     def value_of(self, node: yaml.Node, key: str, depth: int = 0) -> Any:
         """Returns what a node holds, which is all or a part of the value of `key`."""
@@ -117,3 +129,7 @@ class _JobFile:
 
     def _refuse(self, node: Any, reason: str) -> NoReturn:
         raise InputError(f"{self.place(node)}: {reason}")
+
+
+def _or_none(value: Any) -> Any:
+    return None if isinstance(value, Unquoted) and value in _NO_VALUE else value

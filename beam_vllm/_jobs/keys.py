@@ -59,7 +59,8 @@ class FileKeys(TypedDict, total=False):
         "use N random rows, the same on every run; with no --output, print their answers")]
     sample_seed: Annotated[int | None, Key(readers.integer, "N", "draw another sample")]
     all_rows: Annotated[bool | None, _switch(
-        "keep failed and unsure rows in their places, with error_kind and error")]
+        "keep failed and unsure rows in their places, with error_kind and error; the default "
+        "with questions")]
     corrections: Annotated[Any, Key(
         readers.tables, "FILE", "tables of answers that you settled, such as a copy of the output "
         "with an x in its column `confirmed`; they add up in NAME.corrections.jsonl", "file",
@@ -205,6 +206,8 @@ _OF_SETTING: dict[str, dict[str, Any]] = {
     "example_answer": {"read": readers.texts, "many": "words"},
     "student": {"read": readers.switch_or(readers.share, True), "is_optional": True},
     "gather_seconds": {"read": readers.seconds},
+    "ocr_model": {"read": readers.as_text, "path": "model"},
+    "questions": {"read": lambda value: value},  # `description` reads each one's own keys.
 }
 # These table settings have flags of other names, under which a job keeps them.
 ALIASES = {"embedder": "embedding_model", "inference_args": "param"}

@@ -35,6 +35,8 @@ class JobFolder:
         The path of a model or an image becomes absolute. It decides the answers, so it must be the
         same from whichever folder the job is run.
         """
+        if name == "questions" and isinstance(value, dict):
+            return {question: self._in_question(keys) for question, keys in value.items()}
         kind = KEYS[name].path
         if name == "engine" and re.fullmatch(r"[\w.]+:[\w.]+", str(value)):
             sys.path.append(self._real)  # Its module may lie there.
@@ -60,6 +62,11 @@ class JobFolder:
         if kind == "image" and _is_relative(value) and not value.startswith(("{", "data:")):
             return self._real.replace("{", "{{").replace("}", "}}") + value
         return value
+
+    def _in_question(self, keys: Any) -> Any:
+        if not isinstance(keys, dict):
+            return keys
+        return {n: one and self.resolved(n, one) if n in KEYS else one for n, one in keys.items()}
 
     def _is_model(self, name: str) -> bool:
         """Whether a name is a path, and not that of a model on a hub."""

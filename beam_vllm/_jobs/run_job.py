@@ -31,7 +31,7 @@ from beam_vllm._tables.estimate import estimate
 from beam_vllm._tables.local import run_plan
 from beam_vllm._tables.memory.spelled_folders import SpelledFolders
 from beam_vllm._tables.memory.workspace import Workspace, find_inputs
-from beam_vllm._tables.plan import Plan, build_plan
+from beam_vllm._tables.plan import Plan, build_plan, first_builder
 from beam_vllm._tables.preview import preview
 from beam_vllm._tables.question.requests import RequestBuilder
 from beam_vllm._tables.question.settings import TableSettings
@@ -80,11 +80,11 @@ def run_described(job: Job, spelling: Spelling, display: Display) -> Report:
     if job.chat_template and is_local:  # On a cluster, it may be a path in the image.
         job.chat_template = find_files([job.chat_template])[0]
 
-    source = _source(job, RequestBuilder(task_of(job), settings), workspace, is_local, display)
+    source = _source(job, first_builder(task_of(job), settings), workspace, is_local, display)
     if workspace and source.scan.is_batch and workspace.destination.format == "jsonl":
         workspace.destination = replace(workspace.destination, format="batch")
     models = models_of(job, engine, source.scan)
-    settings = replace(settings, embedder=models.embedder)
+    settings = replace(settings, embedder=models.embedder, ocr_model=models.ocr_model)
     corrections = find_files(job.corrections) if _are_paths(job.corrections) else job.corrections
     build = functools.partial(
         build_plan,
@@ -188,8 +188,9 @@ def _source(
 
 
 def _sink(job: Job, source: Source, workspace: Workspace | None) -> Sink:
-    given = job.given(["examples", "corrections"])
-    tables = (table for name in given for table, _ in tables_in(given[name], setting(name)))
+    given = [job.examples, job.corrections]
+    given += [own.get("examples") for own in (job.questions or {}).values()]
+    tables = (table for one in given for table, _ in tables_in(one, ""))
     paths = find_files([os.fspath(one) for one in tables if isinstance(one, str | os.PathLike)])
     paths += [workspace.corrections_path] if workspace else []
     readers = Readers.of([*(source.files.files if source.files else ()), *paths])
@@ -201,6 +202,6 @@ def _sink(job: Job, source: Source, workspace: Workspace | None) -> Sink:
         readers,
         fresh=bool(job.fresh),
         retry_failed=bool(job.retry_failed),
-        all_rows=bool(job.all_rows or job.sample),
+        all_rows=bool(job.sample or (job.questions if job.all_rows is None else job.all_rows)),
         guard_formulas=job.formula_guard is not False,
     )

@@ -23,15 +23,18 @@ from beam_vllm._jobs.keys import ALIASES, KEYS, SAMPLING_KEYS, SERVER_KEYS
 from beam_vllm._tables.ends.scan import Scan
 from beam_vllm._tables.question.batch import BatchRequestBuilder
 from beam_vllm._tables.question.settings import IN_A_FILE, TableSettings
+from beam_vllm._tables.question.several import errors_naming
 from beam_vllm._tasks import ModelSpec, make_model
 from beam_vllm.engines import Engine, engine_by_name
 
 _KEYS_OF_EVERY_MODEL = ("startup_timeout", "stall_timeout", "keep_warm")
 _HANDLER_KEYS = (*_KEYS_OF_EVERY_MODEL, "max_in_flight", "request_timeout", "score")
+_TABLE_NAMES = {key: name for name, key in ALIASES.items()} | {"fallback_model": "fallback"}
 _ADAPTER_NAME = "adapter"
 _NOT_FOR_A_BATCH = (
     *("system", "image", "task", "reask", "vote", "too_long", "confidence", "min_confidence"),
     *("answer_column", "answers_per_row", "corrections", "examples", "student", "program"),
+    *("questions", "explode", "ocr_model"),
 )
 _GENERATING = ("chat", "completions")
 _TASKS_OF_KEY = {
@@ -48,6 +51,7 @@ class Models(NamedTuple):
     first: ModelSpec
     fallback: ModelSpec | None
     embedder: Any
+    ocr_model: Any
     batch: BatchRequestBuilder | None
 
 
@@ -72,25 +76,24 @@ def task_of(job: Job) -> str:
 
 def read_settings(job: Job) -> ReadSettings:
     names = (one.name for one in dataclasses.fields(ReadSettings) if one.name in KEYS)
-    return ReadSettings(**job.given(names))
+    return ReadSettings(**job.given(names), keep_scans=job.ocr_model is not None)
 
 
 def table_settings(job: Job) -> TableSettings:
-    """Returns the job's table settings, with a file's contents in the place of each @FILE."""
+    """Returns the job's table settings, and those of its questions within them."""
     given = job.given(ALIASES.get(one.name, one.name) for one in dataclasses.fields(TableSettings))
     given["embedder"] = given.pop("embedding_model", None)
     given["inference_args"] = _inference_args(job, given.pop("param", {}))
-    for name in [name for name in given if name in KEYS and KEYS[name].metavar == "TEMPLATE"]:
-        if isinstance(given[name], str) and (path := _file_at(name, given[name])):
-            given[name] = read_text(path).removesuffix("\n")
-    if isinstance(choices := job.choices, str):
-        path = _file_at("choices", choices)
-        given["choices"] = (
-            choices_in_file(path, read_settings(job)) if path else choices_in_text(choices, choices)
-        )
-    if isinstance(job.schema, str):
-        given["schema"] = _schema_in(job.schema)
+    given = _with_files_read(given, job)
+    if isinstance(job.questions, dict):
+        given["questions"] = {
+            name: _question(name, one, job) for name, one in job.questions.items()
+        }
     if job.output and Destination.of(job.output).format == "text":
+        if job.questions is not None:
+            raise ConfigError(
+                f"{setting('questions')} need an output with columns, such as .xlsx or .csv."
+            )
         given["flatten"] = False  # A line holds the whole answer.
         if given["inference_args"].get("n", 1) != 1:
             raise ConfigError(
@@ -100,6 +103,39 @@ def table_settings(job: Job) -> TableSettings:
     if job.chat is False:
         given.setdefault("space_before_choice", False)  # The job asks for its prompt as it is.
     return TableSettings.of("A job", given)
+
+
+def _question(name: str, keys: Any, job: Job) -> Any:
+    """Returns a question's keys under the names of the table settings."""
+    if not isinstance(keys, dict):
+        return keys
+    own: Json = {
+        _TABLE_NAMES.get(key) or key: one for key, one in keys.items() if key not in SAMPLING_KEYS
+    }
+    sampling, params = {key: keys[key] for key in SAMPLING_KEYS if key in keys}, keys.get("param")
+    with errors_naming(name):
+        for key in sampling.keys() & (params or {}).keys():
+            raise ConfigError(f"{key} is set twice. Remove {setting('param', key)}.")
+        own["inference_args"] = sampling | (params or {})
+        if isinstance(own.get("embedder"), str):
+            own["embedder"] = _other_model("embed", own["embedder"], job)
+        return _with_files_read(own, job)
+
+
+def _with_files_read(given: Json, job: Job) -> Json:
+    """Returns table settings with a file's contents in the place of each @FILE."""
+    given = dict(given)
+    for name in [name for name in given if name in KEYS and KEYS[name].metavar == "TEMPLATE"]:
+        if isinstance(given[name], str) and (path := _file_at(name, given[name])):
+            given[name] = read_text(path).removesuffix("\n")
+    if isinstance(choices := given.get("choices"), str):
+        path = _file_at("choices", choices)
+        given["choices"] = (
+            choices_in_file(path, read_settings(job)) if path else choices_in_text(choices, choices)
+        )
+    if isinstance(given.get("schema"), str):
+        given["schema"] = _schema_in(given["schema"])
+    return given
 
 
 def looks_like_a_path(text: str) -> bool:
@@ -160,11 +196,18 @@ def models_of(job: Job, engine: Engine, scan: Scan) -> Models:
     keywords["adapters"] = job.adapter and {_ADAPTER_NAME: job.adapter}
     model = make_model(task, name, job.given(SERVER_KEYS) | (job.server_flag or {}), keywords)
     fallback = job.fallback_model and model.for_fallback(job.fallback_model)
-    if isinstance(embedder := job.embedding_model, str):
-        # The server's flags and the other limits are for the model that answers.
-        keywords = job.given(_KEYS_OF_EVERY_MODEL) | {"engine": engine}
-        embedder = make_model("embed", embedder, {}, keywords)
-    return Models(model, fallback, embedder, batch)
+    embedder, reader = job.embedding_model, job.ocr_model
+    if isinstance(embedder, str):
+        embedder = _other_model("embed", embedder, job, engine)
+    if isinstance(reader, str) and reader != name:
+        reader = _other_model("chat", reader, job, engine)
+    return Models(model, fallback, embedder, reader, batch)
+
+
+def _other_model(task: str, name: str, job: Job, engine: Engine | None = None) -> ModelSpec:
+    """The server's flags and the other limits are for the model that answers, and not for this."""
+    keywords = job.given(_KEYS_OF_EVERY_MODEL) | {"engine": engine or engine_of(job)}
+    return make_model(task, name, {}, keywords)
 
 
 def _batch_builder(job: Job, scan: Scan) -> BatchRequestBuilder | None:

@@ -1,6 +1,6 @@
 """What a step does to one row: prepare it, look it up, sort it, ask, and save the reply."""
 
-from beam_vllm._steps.asker import UNSURE_ROWS, Asker, LocalPass, count_outcome, failed_rows
+from beam_vllm._steps.asker import UNSURE_ROWS, Asker, RowAsker, count_outcome, failed_rows
 from beam_vllm._steps.checkpoint import PART_NAME, SavedReply, cells_checksum, list_parts, read_part
 from beam_vllm._steps.digests import (
     READ_BESIDE_PACKAGE,
@@ -18,6 +18,8 @@ from beam_vllm._steps.failure_limits import (
     count_of,
 )
 from beam_vllm._steps.first_paths import FirstPaths
+from beam_vllm._steps.joint import JointAsker, with_saved_noted
+from beam_vllm._steps.local_pass import LocalPass
 from beam_vllm._steps.programs import MOST_CALLS, SAMPLE, Ask, CallError, Program
 from beam_vllm._steps.saved import (
     Index,
@@ -29,5 +31,5 @@ from beam_vllm._steps.saved import (
     temporary_file_errors,
 )
 from beam_vllm._steps.sorting import Sorter, sort_key
-from beam_vllm._steps.step import Step, check_program, make_step
+from beam_vllm._steps.step import Step, check_program, checked_folder, make_step
 from beam_vllm._steps.work_item import WorkItem

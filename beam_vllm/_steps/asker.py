@@ -1,14 +1,12 @@
 """Asks about one thread's rows, saves the replies, and makes each row's output."""
 
+import abc
 import collections
-import contextlib
 import math
 import re
 import time
 import typing
-import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from beam_vllm._core import (
@@ -23,14 +21,12 @@ from beam_vllm._core import (
     describe,
     errors_spelled,
 )
-from beam_vllm._steps.checkpoint import PartWriter, SavedReply, list_parts, stamp_of, writer_for
-from beam_vllm._steps.failure_limits import FailureLimit, Guard
+from beam_vllm._steps.checkpoint import PartWriter, SavedReply, stamp_of, writer_for
+from beam_vllm._steps.failure_limits import Guard
 from beam_vllm._steps.programs import Models, ProgramSession
-from beam_vllm._steps.saved import Index, attach_saved, index_saved
-from beam_vllm._steps.sorting import Sorter, sort_key
 from beam_vllm._steps.step import Step
 from beam_vllm._steps.work_item import WorkItem
-from beam_vllm._tasks import LoadedModel, Outcome, PreparedRequest, Sender, Session, Task
+from beam_vllm._tasks import LoadedModel, Outcome, PreparedRequest, Sender, Session
 
 # Beam's metrics name it so, because a step's `failures` hold the unsure rows.
 UNSURE_ROWS = "failures_unsure"
@@ -54,7 +50,51 @@ class _Result(NamedTuple):
     model_id: str
 
 
-class Asker:
+class RowAsker(abc.ABC):
+    """Takes rows one at a time, and gives their outcomes as they come."""
+
+    @abc.abstractmethod
+    def ask(
+        self, item: WorkItem, origin: Any = None, *, patience: float = 0, is_guarded: bool = True
+    ) -> Iterator[Outcome]:
+        """Gives the rows that have finished, each with its `origin` as the tag.
+
+        It waits until there is room for another row, and for up to `patience` seconds until the
+        open ones are done. Unless the row `is_guarded`, it counts toward no limit on failures.
+        """
+
+    @abc.abstractmethod
+    def drain(self) -> Iterator[Outcome]:
+        """Waits for all the open rows, and gives them."""
+
+    @abc.abstractmethod
+    def drop_open_rows(self) -> None:
+        """Stops the engine from working on the rows that have not been given."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Drops the open rows, and saves what has been answered."""
+
+    @abc.abstractmethod
+    def give_up(self, error: BaseException) -> None:
+        """Saves what has been answered, and raises the error."""
+
+    def ask_all(self, items: Iterable[WorkItem]) -> Generator[Outcome, None, None]:
+        """Gives every item's outcome, for a caller that is no DoFn.
+
+        An outcome's tag is its item's `origin`. A caller that stops early must close the generator,
+        which saves what has been answered.
+        """
+        try:
+            for item in items:
+                yield from self.ask(item, item.origin)
+            yield from self.drain()
+        except BaseException as error:
+            self.give_up(error)
+        self.close()
+
+
+class Asker(RowAsker):
     """Sends a step's rows to its model, and gives each one's outcome as it comes.
 
     Args:
@@ -69,7 +109,7 @@ class Asker:
         make_result: Callable[[Any, Any, str], Any] = _Result,
         model: LoadedModel | None = None,
     ) -> None:
-        self._step, self._make_result = step, make_result
+        self.step, self._make_result = step, make_result
         with errors_spelled(step.spelling):
             self._model = model or LoadedModel(step.model)
             self.task = self._model.task(step.inference_args)
@@ -99,38 +139,25 @@ class Asker:
     def ask(
         self, item: WorkItem, origin: Any = None, *, patience: float = 0, is_guarded: bool = True
     ) -> Iterator[Outcome]:
-        """Gives the rows that have finished, each with its `origin` as the tag.
+        if outcome := self.submit(item, origin, is_guarded=is_guarded):
+            yield outcome
+        yield from self.collect(patience and time.monotonic() + patience)
 
-        It waits until there is room for another row, and for up to `patience` seconds until the
-        open ones are done. Unless the row `is_guarded`, it counts toward no limit on failures.
-        """
+    def submit(self, item: WorkItem, origin: Any, *, is_guarded: bool) -> Outcome | None:
+        """Sends a row without waiting for room. Returns its outcome if that needs no engine."""
         is_watched = is_guarded and not item.is_repeat and self._guard.admit()
         ticket = _Ticket(item.element, origin, is_watched, item.saved.used)
-        if outcome := self._submit(ticket, item):
-            yield self._finish(outcome)
+        outcome = self._submit(ticket, item)
+        return outcome and self._finish(outcome)
+
+    def collect(self, wait_until: float) -> Iterator[Outcome]:
+        """Gives the rows that have finished, as `Session.collect` does."""
         if self._session:
-            patience = math.inf if self._is_on_trial else patience
-            for outcome in self._session.collect(patience and time.monotonic() + patience):
+            for outcome in self._session.collect(math.inf if self._is_on_trial else wait_until):
                 yield self._finish(outcome)
-
-    def ask_all(self, items: Iterable[WorkItem]) -> Generator[Outcome, None, None]:
-        """Gives every item's outcome, for a caller that is no DoFn.
-
-        An outcome's tag is its item's `origin`. A caller that stops early must close the generator,
-        which saves what has been answered.
-        """
-        try:
-            for item in items:
-                yield from self.ask(item, item.origin)
-            yield from self.drain()
-        except BaseException as error:
-            self.give_up(error)
-        self.close()
 
     def drain(self) -> Iterator[Outcome]:
-        if self._session:
-            for outcome in self._session.collect(math.inf):
-                yield self._finish(outcome)
+        yield from self.collect(math.inf)
         self.drop_open_rows()
         if self._writer:
             self._writer.save_if_due()
@@ -145,22 +172,21 @@ class Asker:
         self.drop_open_rows()
         if self._writer:
             self._writer.save()
-            with errors_spelled(self._step.spelling):
+            with errors_spelled(self.step.spelling):
                 self._writer.check()
 
     def give_up(self, error: BaseException) -> None:
-        """Saves what has been answered, and raises the error."""
         self._guard.reset()
         try:
             self.close()
         except BeamVLLMError as unsaved:
             LOG.warning(describe(unsaved))
-        with errors_spelled(self._step.spelling):
+        with errors_spelled(self.step.spelling):
             raise error
 
     def _submit(self, ticket: _Ticket, item: WorkItem) -> Outcome | None:
         """Gives the outcome if that needs no engine, so that a fully resumed job starts none."""
-        step, request, writer = self._step, item.request, self._writer
+        step, request, writer = self.step, item.request, self._writer
         if isinstance(request, RowFault):
             return Outcome(ticket, request)
         if step.program and self._models:
@@ -181,7 +207,7 @@ class Asker:
         return None
 
     def _sender(self) -> Sender:
-        step = self._step
+        step = self.step
         return Sender(self.task, self._model.client(step.built_at), self._caller, step.id)
 
     def _check_settings(self, outcome: Outcome) -> None:
@@ -201,7 +227,7 @@ class Asker:
                         f"every row of the stream would fail. {refusal}"
                     )
                 return
-        _steps_that_work.add(self._step.id)
+        _steps_that_work.add(self.step.id)
         self._doubts_settings = False
 
     def _refusal_of_a_greeting(self) -> str | None:
@@ -219,13 +245,13 @@ class Asker:
     def _save(self, request: PreparedRequest, reply: bytes) -> None:
         assert self._writer
         # Not the step's own moment, at which the model may not have been downloaded yet.
-        stamp = stamp_of(self._step.model, request, (self._step.id, "started"))
+        stamp = stamp_of(self.step.model, request, (self.step.id, "started"))
         self._writer.add(
             SavedReply(request.key, reply, request.key, stamp=stamp, owner=request.owner)
         )
 
     def _finish(self, outcome: Outcome) -> Outcome:
-        step, ticket = self._step, outcome.tag
+        step, ticket = self.step, outcome.tag
         element, recorder, failure = ticket.element, step.recorder, None
         output: Any = None
         if self._doubts_settings:
@@ -276,82 +302,3 @@ def count_outcome(counts: collections.Counter[str], outcome: Outcome) -> None:
 def failed_rows(counts: collections.Counter[str]) -> int:
     """Returns how many rows of such counts got no answer."""
     return sum(counts[name] for name in _FAILED_ROWS)
-
-
-class LocalPass:
-    """Runs a step on this thread, with no pipeline. It may be given its rows in several lots.
-
-    Args:
-        counts: Gains the counts of each outcome.
-        may_group: Whether rows are sorted by their prefixes, if the step asks for that.
-    """
-
-    def __init__(
-        self,
-        step: Step,
-        limit: FailureLimit,
-        counts: collections.Counter[str],
-        *,
-        may_group: bool = True,
-    ) -> None:
-        self._step = step = replace(step, id=uuid.uuid4().hex, built_at=time.time())
-        self._counts, self._asker = counts, Asker(step, limit.guard())
-        self._is_grouped = step.group_by_prefix and may_group
-        self._index: Index | None = None
-        if step.checkpoint_dir and list_parts(step.checkpoint_dir):
-            self._index, saved = index_saved(step, self._asker.task)
-            counts["saved_answers"] += saved.total()
-
-    def outcomes(self, rows: Iterable[Any]) -> Generator[Outcome, None, None]:
-        """Gives each row's outcome, in any order, with the row's place in `rows` as its tag."""
-        with contextlib.closing(self._asker.ask_all(self._items(rows))) as outcomes:
-            for outcome in outcomes:
-                count_outcome(self._counts, outcome)
-                yield outcome
-
-    def has_saved(self, row: Any) -> bool:
-        """Whether an earlier run has paid for this row."""
-        if self._index is None:
-            return False
-        return self._index.has(self._step.prepare(self._asker.task, row)[0].key)
-
-    def _items(self, rows: Iterable[Any]) -> Iterator[WorkItem]:
-        items = self._prepared(rows)
-        if self._index:
-            items = _with_saved(items, self._step, self._asker.task, self._index)
-        return _sorted(items) if self._is_grouped else items
-
-    def _prepared(self, rows: Iterable[Any]) -> Iterator[WorkItem]:
-        step, task = self._step, self._asker.task
-        for place, row in enumerate(rows):
-            item, prompt = step.prepare(task, row)
-            item.origin = place
-            if self._is_grouped:
-                item.sort_key = sort_key(step, item, prompt, place + 1)
-            yield item
-
-
-def _with_saved(
-    items: Iterator[WorkItem], step: Step, task: Task, index: Index
-) -> Iterator[WorkItem]:
-    """Gives the items with their saved answers.
-
-    A new row waits until the end for a sampled answer, in case its owner is still to come.
-    """
-    waiting = Sorter()
-    for item in items:
-        if item.owner and index.has_only_others(item.key, item.owner):
-            waiting.add(item)
-        else:
-            attach_saved(index, step, task, item)
-            yield item
-    for item in waiting.in_order():
-        attach_saved(index, step, task, item)
-        yield item
-
-
-def _sorted(items: Iterator[WorkItem]) -> Iterator[WorkItem]:
-    sorter = Sorter()
-    for item in items:
-        sorter.add(item)
-    yield from sorter.in_order()

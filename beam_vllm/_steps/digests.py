@@ -7,9 +7,9 @@ from beam_vllm._core import set_to
 URL_SETTING, WEIGHTS_SETTING = "the server's URL", "the model's content"
 READ_BY_PROGRAM = "what the program reads"
 READ_BESIDE_PACKAGE = "what the program reads beside beam_vllm"
-# A run may have no digest of these, as when its machine lacks the model's files.
+# A run may have no digest of these, as when its machine lacks the model's files or it read no scan.
 _MAY_BE_UNKNOWN = (
-    *(URL_SETTING, WEIGHTS_SETTING),
+    *(URL_SETTING, WEIGHTS_SETTING, "ocr_model"),
     *("the model's vocabulary", "the adapter's content", READ_BY_PROGRAM, READ_BESIDE_PACKAGE),
 )
 

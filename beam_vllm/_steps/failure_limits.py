@@ -43,7 +43,8 @@ class Guard:
 
 
 class _FirstRows(Guard):
-    def __init__(self) -> None:
+    def __init__(self, question: str) -> None:
+        self._what = f" the question {question!r}" if question else ""
         self._lock = threading.Lock()
         self._rows = self._failures = 0
         self._cleared = False
@@ -65,8 +66,8 @@ class _FirstRows(Guard):
             self._failures += failure is not None
             if failure and not self._cleared and self._failures >= _FIRST_ROWS:
                 raise RowError(
-                    f"This worker's first {_FIRST_ROWS} rows all failed, so the job is stopped. "
-                    f"{_sample(failure)}\nIf that many failures are expected, set "
+                    f"This worker's first {_FIRST_ROWS} rows all failed{self._what}, so the job "
+                    f"is stopped. {_sample(failure)}\nIf that many failures are expected, set "
                     f"{setting('max_failure_ratio')}."
                 )
 
@@ -75,6 +76,7 @@ class FailureLimit(NamedTuple):
     """Says which failures stop a step while it is running. By default none do."""
 
     first_rows: bool = False  # It stops if its first rows all fail.
+    question: str = ""  # Which of a job's several questions the step asks.
 
     @classmethod
     def of(cls, max_failure_ratio: float | None, *, is_bounded: bool) -> "FailureLimit":
@@ -85,7 +87,7 @@ class FailureLimit(NamedTuple):
         return cls(first_rows=is_bounded and max_failure_ratio is None)
 
     def guard(self) -> Guard:
-        return _FirstRows() if self.first_rows else Guard()
+        return _FirstRows(self.question) if self.first_rows else Guard()
 
     def shared_guard(self, step_id: str) -> Guard:
         """Returns the one guard that all of a step's threads in this process use."""

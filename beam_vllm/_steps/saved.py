@@ -12,7 +12,6 @@ from beam_vllm._core import LOG, BeamVLLMError, RowFault
 from beam_vllm._steps.checkpoint import (
     Part,
     SavedReply,
-    list_parts,
     read_part,
     stamp_of,
     stamps_fit,
@@ -173,14 +172,17 @@ def read_saved(step: Step, task: Task, path: str) -> tuple[list[SavedReply], Sav
     part = read_part(path, task.key_suffix)
     if part.saved_at < step.saved_since:
         return [], SavedCounts()
-    return part.records, SavedCounts.of(part, step.settings(task))
+    counts = SavedCounts.of(part, step.settings(task))
+    if step.shared_dir and not (counts[()] or path.startswith(step.checkpoint_dir or "")):
+        return [], SavedCounts()  # These are the answers to another question.
+    return part.records, counts
 
 
 def index_saved(step: Step, task: Task) -> tuple[Index, SavedCounts]:
     """Returns an index of the whole checkpoint, and the counts of its answers."""
     index, counts, folder = Index(), SavedCounts(), step.checkpoint_dir
     assert folder
-    for path in list_parts(folder):
+    for path in step.parts():
         records, of_part = read_saved(step, task, path)
         index.add(records)
         counts.update(of_part)

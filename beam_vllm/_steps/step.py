@@ -24,11 +24,11 @@ from beam_vllm._core import (
     set_to,
     setting,
 )
-from beam_vllm._steps.checkpoint import element_key, identity_of, owner_of
+from beam_vllm._steps.checkpoint import element_key, identity_of, list_parts, owner_of
 from beam_vllm._steps.digests import URL_SETTING, WEIGHTS_SETTING
 from beam_vllm._steps.first_paths import FirstPaths
 from beam_vllm._steps.programs import Program
-from beam_vllm._steps.work_item import WorkItem
+from beam_vllm._steps.work_item import NotAsked, WorkItem
 from beam_vllm._tasks import LoadedModel, ModelSpec, Task, digest, seconds
 from beam_vllm.engines import Endpoint
 
@@ -57,11 +57,15 @@ class Step:
     inference_args: Mapping[str, Any] | None = None
     program: Program | None = None
     checkpoint_dir: str | None = None
+    # The folder of a job with one question. Its answers serve too, if their settings are these.
+    shared_dir: str | None = None
     group_by_prefix: bool = False
     gather_seconds: float | None = None
     needs_trial: bool = False  # Rows go one at a time, until one has been answered and recorded.
     spelling: Spelling = as_python
     recorder: Recorder | None = None  # With one, each row comes out as a `Record`.
+    question: str = ""  # The name of the table's question that it asks.
+    takes: Callable[[JobRow], bool] | None = None  # Which rows it asks about, if not all.
     explain: Callable[[RowFault], RowFault] | None = None
     notes: Mapping[str, Any] = field(default_factory=dict)  # More settings that keys depend on.
     saved_since: float = 0  # Answers that were saved before this time are asked again.
@@ -70,6 +74,18 @@ class Step:
     first_paths: FirstPaths = FirstPaths()  # How keys spell the paths of documents.
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     built_at: float = field(default_factory=time.time)
+
+    @property
+    def saved_in(self) -> list[str]:
+        """The folders in which it looks for saved answers."""
+        return [folder for folder in (self.checkpoint_dir, self.shared_dir) if folder]
+
+    def parts(self) -> list[str]:
+        return [path for folder in self.saved_in for path in list_parts(folder)]
+
+    def anew(self) -> "Step":
+        """Returns a copy for one more pass, which shares nothing with the earlier ones."""
+        return replace(self, id=uuid.uuid4().hex, built_at=time.time())
 
     def task(self) -> Task:
         with errors_spelled(self.spelling):
@@ -93,6 +109,8 @@ class Step:
         """Returns a row's request with its keys, and the plain prompt if there is one."""
         keyed, given, sample = self.checkpoint_dir is not None, element, ""
         if isinstance(element, JobRow):
+            if self.takes and not self.takes(element):
+                return WorkItem(element, NotAsked("invalid_request", "")), None
             given = element.element if element.sample is None else element.row
             # The suffix gives each of a row's samples an answer of its own.
             sample = f"+{element.sample}" if keyed and element.sample else ""
@@ -134,9 +152,10 @@ def make_step(model: ModelSpec, **given: Any) -> Step:
     if step.program is not None:
         check_program(step.program, needs_request=step.group_by_prefix and not step.request_fn)
     seconds("gather_seconds", step.gather_seconds)
-    folder = None if step.checkpoint_dir is None else _folder(step.checkpoint_dir)
+    shared = None if step.shared_dir is None else checked_folder(step.shared_dir)
+    folder = None if step.checkpoint_dir is None else checked_folder(step.checkpoint_dir)
     model.task(step.inference_args).check_defaults()
-    return replace(step, checkpoint_dir=folder)
+    return replace(step, checkpoint_dir=folder, shared_dir=shared)
 
 
 def check_program(program: Any, *, needs_request: bool = False) -> None:
@@ -149,7 +168,8 @@ def check_program(program: Any, *, needs_request: bool = False) -> None:
         )
 
 
-def _folder(given: Any) -> str:
+def checked_folder(given: Any) -> str:
+    """Returns a checkpoint's folder as a URL or an absolute path, and raises if it is neither."""
     if not isinstance(given, str | os.PathLike) or not str(given).strip():
         raise must_be("checkpoint_dir", "a folder's path", given)
     folder = str(given)

@@ -18,6 +18,10 @@ class Saved(NamedTuple):
     copy: str = ""  # What a program's further calls are saved under.
 
 
+class NotAsked(RowFault):
+    """Stands for the request of a row that only the other steps beside this one ask about."""
+
+
 @dataclass(slots=True)
 class WorkItem:
     """A row with its request, and with what the checkpoint has for it."""

@@ -70,19 +70,24 @@ class _Measurements:
         every = np.repeat(sizes, plan.rows_for_each)
         self._rows, self._sizes = len(every), every[every >= 0]
         self._tokens: dict[tuple[int, int], Any] = collections.defaultdict(lambda: np.zeros(2))
+        # Stages that share a model's turn run at the same time, so the first stands for them all.
+        members = [one for stage in plan.on_a_sample().stages for one in stage.members]
+        self._first_of_turn = {stage.turn: stage for stage in reversed(members)}
+        self._of_question: dict[str, Any] = collections.defaultdict(lambda: np.zeros(3))
         self._times: dict[Stage, list[float]] = collections.defaultdict(list)
         self._needing_engine = collections.Counter[Stage]()
 
     def note(self, stage: Stage, outcome: Outcome) -> None:
+        first = self._first_of_turn[stage.turn]
         if outcome.attempts:
-            self._times[stage].append(time.monotonic())
-        self._needing_engine[stage] += bool(outcome.attempts or outcome.resumed or outcome.merged)
+            self._times[first].append(time.monotonic())
+        self._needing_engine[first] += bool(outcome.attempts or outcome.resumed or outcome.merged)
         if stage.answers:
             record, (read, written) = outcome.output, outcome.paid_tokens
-            self._tokens[record.position] += (
-                record.added.get("prompt_tokens") or read,
-                record.added.get("completion_tokens") or written,
-            )
+            read = record.added.get("prompt_tokens") or read
+            written = record.added.get("completion_tokens") or written
+            self._tokens[record.position] += (read, written)
+            self._of_question[stage.question] += (1, read, written)
 
     def added_to(self, report: Report) -> Report:
         """Returns the sample's report with the estimate, in figures and in words."""
@@ -92,7 +97,8 @@ class _Measurements:
         read, written = np.array([self._tokens[position] for position in positions]).T
         times = {stage: self._seconds_of(stage) for stage in +self._needing_engine}
         price = self._price
-        first = next((stage for stage in times if stage.answers), None)
+        answering = {stage.turn for stage in self._plan.stages if stage.answers}
+        first = next((stage for stage in times if stage.turn in answering), None)
         seconds = _sum([*filter(None, times.values())]) if first and times[first] else None
         figures = Estimate(
             self._rows,
@@ -125,6 +131,12 @@ class _Measurements:
         yield f"Rows:           {figures.rows:,}"
         yield f"Prompt tokens:  {_show(figures.prompt_tokens, '{:,.0f}'.format)}"
         yield f"Answer tokens:  {_show(figures.completion_tokens, '{:,.0f}'.format)}"
+        for question in self._plan.questions if self._plan.has_several else ():
+            asked, read, written = self._of_question[question.name] * readable / len(records)
+            yield (
+                f"{' ' * _INDENT}{question.name}: about {asked:,.0f} requests, {read:,.0f} + "
+                f"{written:,.0f} tokens"
+            )
         if figures.seconds:
             yield from self._time_lines(figures.seconds, times)
         else:
@@ -160,13 +172,15 @@ class _Measurements:
                 "The real run groups its rows by prefix, which a sample cannot show. It should be "
                 "quicker."
             )
-        for stage in (stage for stage in self._plan.stages if stage.needs_sample):
+        for name in dict.fromkeys(one.name for one in self._plan.stages if one.needs_sample):
             yield (
-                f"This is for the model on every row. What {setting(stage.name)} saves shows only "
+                f"This is for the model on every row. What {setting(name)} saves shows only "
                 "in the real run."
             )
-        if step.checkpoint_dir:
-            yield f"The sample's answers are saved in {step.checkpoint_dir}, for the real run."
+        if self._plan.has_several:
+            yield "Prompt tokens count a text for each question, even where it is read only once."
+        if folder := self._plan.checkpoint_dir:
+            yield f"The sample's answers are saved in {folder}, for the real run."
 
 
 def _choose(sizes: Any, count: int) -> set[int]:
@@ -182,7 +196,8 @@ def _window_of(stage: Stage) -> int:
 
 def _problem(record: Record) -> str | None:
     fault = record.problem if record.status == "failed" else None
-    was_long = record.added.get("truncated") or (record.added.get("pieces") or 1) > 1
+    answers = [one.added for one in record.parts.values() or [record] if one]
+    was_long = any(one.get("truncated") or (one.get("pieces") or 1) > 1 for one in answers)
     if was_long or (fault and is_too_long(fault)):
         return "too long"
     if record.cut_off:

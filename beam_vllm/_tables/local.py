@@ -3,6 +3,7 @@
 import array
 import collections
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -65,18 +66,20 @@ class _LocalRunner:
         self._plan, self._stages, self._timer = plan, plan.stages, timer
         self._record_of, self._deliver = plan.record_of, sink.add
         self._done = self._failed = 0
-        self._step_ids = [step.id for step in plan.answering_steps]
+        self._step_ids = {
+            one.name: [step.id for step in plan.answering_steps(one.name)] for one in plan.questions
+        }
         self.passes = Passes(self._limit_of, is_timed=timer is not None)
         self.prepared: dict[Stage, Any] = {}  # What each stage's `prepare` gave.
         self._queues: dict[int, collections.deque[JobRow] | _RowFile] = {}
-        model = None
+        turn = ""
         for place, stage in enumerate(plan.stages):
             if stage.needs_sample:
                 self._queues[place] = _SampledRowFile(stage)
             elif stage.step:
-                is_new_turn = model is not None and stage.step.id != model.id
+                is_new_turn = turn not in ("", stage.turn)
                 self._queues[place] = _RowFile() if is_new_turn else collections.deque()
-            model = stage.step or model
+            turn = stage.turn or turn
 
     def run(self, rows: Iterable[JobRow]) -> None:
         start = 0
@@ -87,15 +90,18 @@ class _LocalRunner:
                 self._send(item, start)
 
     def progress(self) -> Progress:
-        counts = [self.passes.counts[one] for one in self._step_ids]
+        """Counts a row that has one of its several answers as that share of a row."""
+        questions = [[self.passes.counts[one] for one in ids] for ids in self._step_ids.values()]
+        counts = [own for steps in questions for own in steps]
         asked = sum(own["rows"] - own["resumed_rows"] for own in counts)
         tokens = sum(own["completion_tokens"] for own in counts)
         # The rows that a student learns from are done only once it has learned, but they count.
-        rows = max(self._done, counts[0]["rows"] - failed_rows(counts[0]) - counts[0][UNSURE_ROWS])
-        return Progress(rows, self._failed, asked, tokens)
+        sure = sum(own["rows"] - failed_rows(own) - own[UNSURE_ROWS] for own, *_ in questions)
+        rows = max(self._done, sure // len(questions))
+        return Progress(rows, self._failed, math.ceil(asked / len(questions)), tokens)
 
     def _limit_of(self, step: Step) -> FailureLimit:
-        counts = [self.passes.counts[one] for one in self._step_ids]
+        counts = [self.passes.counts[one] for one in self._step_ids.get(step.question, ())]
         has_answers = any(own["rows"] > failed_rows(own) for own in counts)
         return self._plan.limit_of(step, has_answers=has_answers)
 
@@ -145,9 +151,11 @@ class _LocalRunner:
 
     def _answered(self, stage: Stage, items: Iterable[JobRow]) -> Iterator[JobRow]:
         assert stage.step
-        for outcome in self.passes.outcomes(stage.step, items):
+        for outcome in self.passes.outcomes(stage.step, items, stage.beside):
             if self._timer:
-                self._timer(stage, outcome)
+                for member, part in zip(stage.members, outcome.parts or [outcome], strict=True):
+                    if part:
+                        self._timer(member, part)
             yield stage.answered(outcome.element, outcome.output)
 
     def _prepared_by(self, stage: Stage, sample: TableSample = TableSample()) -> Any:  # noqa: B008

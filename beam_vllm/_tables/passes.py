@@ -49,9 +49,12 @@ class Passes:
     ) -> None:
         self._lots.close()
 
-    def outcomes(self, step: Step, rows: Iterable[Any]) -> Iterator[Outcome]:
-        """Gives each row's outcome, in any order."""
-        return self._lots.enter_context(contextlib.closing(self._outcomes(step, iter(rows))))
+    def outcomes(
+        self, step: Step, rows: Iterable[Any], beside: Sequence[Step] = ()
+    ) -> Iterator[Outcome]:
+        """Gives each row's outcome, in any order. It has `parts` if other steps ask `beside`."""
+        outcomes = self._outcomes(step, iter(rows), beside)
+        return self._lots.enter_context(contextlib.closing(outcomes))
 
     def outputs(self, step: Step, rows: Sequence[Any]) -> list[Any]:
         """Returns each row's output, in the order of the rows."""
@@ -70,15 +73,18 @@ class Passes:
             self._passes[step.id] = LocalPass(step, limit, counts, may_group=not self._is_timed)
         return self._passes[step.id]
 
-    def _outcomes(self, step: Step, rows: Iterator[Any]) -> Generator[Outcome, None, None]:
+    def _outcomes(
+        self, step: Step, rows: Iterator[Any], beside: Sequence[Step]
+    ) -> Generator[Outcome, None, None]:
         is_starting = self._is_timed
         # After the start, one turn of this loop takes all the rest. With no row, no pass begins.
         for first in rows:
             local, began = self._pass_of(step), time.monotonic()
+            others = list(map(self._pass_of, beside))
             if is_starting:
-                (outcome,) = local.outcomes([first])
-                is_starting = not outcome.attempts
+                (outcome,) = local.outcomes([first], others)
+                is_starting = not any(one and one.attempts for one in outcome.parts or [outcome])
                 yield outcome
             else:
-                yield from local.outcomes(itertools.chain([first], rows))
+                yield from local.outcomes(itertools.chain([first], rows), others)
             self.seconds[step.id] += time.monotonic() - began

@@ -1,7 +1,7 @@
 """What a runner returns: a job's counts, and the words that sum them up."""
 
 import collections
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,9 @@ from beam_vllm._steps import UNSURE_ROWS, Step, check_ratio, failed_rows
 from beam_vllm._tables.corrections import unmarked_warning
 from beam_vllm._tables.passes import Counts
 from beam_vllm._tables.plan import Plan
+from beam_vllm._tables.question.settings import TableSettings
 from beam_vllm._tables.stages.base import Stage
+from beam_vllm._tables.stages.scans import ReadScans
 
 _MAX_MESSAGE_CHARS = 400
 _MOST_LABELS_SHOWN = 8
@@ -52,6 +54,8 @@ class Report:
         failures: How many rows failed, by the kind of failure.
         first_failure: The message of the first row that failed, or else of the first unsure one.
         labels: How often each label came up, by its column.
+        questions: For each of several questions, how many rows it has `answered`, `unsure`,
+            `failed` and `skipped`. The counts above are those of whole rows.
         files: The output's files, if it has any.
         failed_file: The file of the failed and unsure rows, if there are any.
         table: With no output, the rows with their answers. A DataFrame gives one of its kind.
@@ -74,6 +78,7 @@ class Report:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     labels: dict[str, dict[str, int]] = field(default_factory=dict)
+    questions: dict[str, dict[str, int]] = field(default_factory=dict)
     seconds: float = 0
     files: list[str] = field(default_factory=list)
     failed_file: str | None = None
@@ -107,19 +112,23 @@ class Work(NamedTuple):
 
 def findings_of(prepared: Mapping[Stage, Any], details: Json) -> dict[str, list[str]]:
     """Returns each stage's lines for the report, from what it prepared and the sink's counts."""
-    rows = details["answered"] + details["unsure"] + sum(details["failures"].values())
-    return {
-        stage.name: list(stage.findings(own, details["sources"], rows))
-        for stage, own in prepared.items()
-    }
+    findings: dict[str, list[str]] = {}
+    for stage, own in prepared.items():
+        counts = details["questions"].get(stage.question, details)
+        rows = counts["answered"] + counts["unsure"] + sum(counts["failures"].values())
+        lines = list(stage.findings(own, counts["sources"], rows))
+        start = f"{stage.question}: " if stage.scope else ""
+        findings.setdefault(stage.name, []).extend(start + line for line in lines)
+    return findings
 
 
 def checked_report(plan: Plan, details: Json, work: Work) -> Report:
     """Returns a job's report. If too many rows failed, it raises a RowError that has it."""
-    counters = sum((work.counts.get(step.id, Counts()) for step in plan.answering_steps), Counts())
+    counters = _counts_of(plan.answering_steps(), work)
     report = Report(
         **{name: details[name] for name in _COPIED if name in details},
-        labels={column: dict(counts) for column, counts in details["labels"].items()},
+        labels={column: dict(counts) for column, counts in _labels_in(details).items()},
+        questions={name: _statuses(own) for name, own in details["questions"].items()},
         seconds=work.seconds,
         summary=[spell(line, plan.spelling) for line in _summary(plan, details, work, counters)],
         details=details,
@@ -131,6 +140,24 @@ def checked_report(plan: Plan, details: Json, work: Work) -> Report:
         error.result = report
         raise
     return report
+
+
+def _counts_of(steps: Iterable[Step], work: Work) -> Counts:
+    return sum((work.counts.get(step.id, Counts()) for step in steps), Counts())
+
+
+def _statuses(own: Json) -> dict[str, int]:
+    counts = own | {"failed": sum(own["failures"].values())}
+    return {name: counts[name] for name in ("answered", "unsure", "failed", "skipped")}
+
+
+def _labels_in(details: Json) -> Json:
+    """Returns the counts of the labels by their columns, those of several questions too."""
+    return dict(details["labels"]) | {
+        question if field == "answer" else f"{question}_{field}": counts
+        for question, own in details["questions"].items()
+        for field, counts in own["labels"].items()
+    }
 
 
 def check_failures(details: Json, max_failure_ratio: float | None, spelling: Spelling) -> None:
@@ -165,13 +192,26 @@ def _summary(plan: Plan, details: Json, work: Work, counters: Counts) -> Iterato
     yield from spread_lines(details, _INDENT)
     if (share := details["label_share"]) is not None:
         yield f"          They held {share:.0%} of the model's probability, on average."
-    steps = plan.answering_steps
-    yield from (_model_line(step, work) for step in steps if steps[1:])
+    for step in (stage.step for stage in plan.stages if isinstance(stage, ReadScans)):
+        own = _counts_of([step], work)
+        yield (
+            f"Scans:    {model_name(step)} wrote out the pages of {own['rows'] - failed_rows(own):,} "
+            f"documents, with {own['prompt_tokens']:,} + {own['completion_tokens']:,} new tokens"
+        )
+    steps = plan.answering_steps()
+    if plan.has_several:
+        yield from _model_lines(steps, work)
+    else:
+        yield from (_model_line(step, work) for step in steps if steps[1:])
     yield from _finding_lines(details)
-    if details["sources"].keys() - set(map(model_name, steps)):
-        yield "From:     " + ", ".join(f"{name} {n:,}" for name, n in details["sources"].items())
-    yield from _vote_lines(plan, details)
-    yield from _file_lines(plan.first_step.checkpoint_dir, details, resumed)
+    for question in plan.questions:
+        own = details["questions"].get(question.name, details)
+        start = f"{question.name}: " if plan.has_several else ""
+        if own["sources"].keys() - set(map(model_name, steps)):
+            sources = ", ".join(f"{name} {count:,}" for name, count in own["sources"].items())
+            yield f"From:     {start}{sources}"
+        yield from (start + line for line in _vote_lines(question.settings, own))
+    yield from _file_lines(plan.checkpoint_dir, details, resumed)
     if details["cut_off"]:
         yield (
             'An answer that was cut off has the finish_reason "length", or fails if it is then '
@@ -185,7 +225,8 @@ def model_name(step: Step) -> str:
 
 
 def _counts(details: Json, resumed: int) -> str:
-    reused = [f"{resumed:,} from the checkpoint"] if resumed else []
+    # With several questions, the checkpoint gives answers, and these are counts of rows.
+    reused = [f"{resumed:,} from the checkpoint"] if resumed and not details["questions"] else []
     reused += [f"{details['kept']:,} kept"] if details["kept"] else []
     counts = [f"{details['answered']:,} answered" + (f" ({', '.join(reused)})" if reused else "")]
     counts += [f"{details['unsure']:,} unsure"] if details["unsure"] else []
@@ -204,8 +245,18 @@ def _model_line(step: Step, work: Work) -> str:
     )
 
 
-def _vote_lines(plan: Plan, details: Json) -> Iterator[str]:
-    settings = plan.question.settings
+def _model_lines(steps: Sequence[Step], work: Work) -> Iterator[str]:
+    """Gives a line for each model of a job with several questions, if it has more than one."""
+    names = list(dict.fromkeys(map(model_name, steps)))
+    for name in names if names[1:] else ():
+        own = _counts_of((step for step in steps if model_name(step) == name), work)
+        yield (
+            f"Model:    {name}: {own['rows'] - failed_rows(own):,} answers, "
+            f"{own['prompt_tokens']:,} + {own['completion_tokens']:,} new tokens"
+        )
+
+
+def _vote_lines(settings: TableSettings, details: Json) -> Iterator[str]:
     votes = settings.vote or 0
     lone_votes = sum(count for share, count in details["confidences"] if share * votes <= 1)
     if votes > 2 and lone_votes > (details["answered"] + details["unsure"]) / 2:
@@ -241,7 +292,14 @@ def _file_lines(checkpoint: str | None, details: Json, resumed: int) -> Iterator
 
 def spread_lines(details: Json, indent: int) -> Iterator[str]:
     """Gives what shows a bad prompt: how often each label came up, or how long answers are."""
+    for name, own in details["questions"].items():
+        counts = _statuses(own) | {"cut off": own["cut_off"], "kept": own["kept"]}
+        shown = (f"{n:,} {what}" for what, n in counts.items() if n or what == "answered")
+        yield "Question:".ljust(indent) + f"{name}: {', '.join(shown)}"
+        yield from (" " * indent + line for line in spread_lines(own, 9))
     labels = details["labels"]
+    if details["questions"]:
+        return
     if "answer" not in labels and details["lengths"]:
         text = "shortest {:,}, median {:,}, nine in ten up to {:,}, longest {:,} tokens"
         yield "Lengths:".ljust(indent) + text.format(*details["lengths"])

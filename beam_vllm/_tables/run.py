@@ -18,8 +18,7 @@ from beam_vllm._tables.display import Display
 from beam_vllm._tables.ends.sink import Sink
 from beam_vllm._tables.ends.source import Source
 from beam_vllm._tables.local import run_plan
-from beam_vllm._tables.plan import build_plan
-from beam_vllm._tables.question.requests import RequestBuilder
+from beam_vllm._tables.plan import build_plan, first_builder
 from beam_vllm._tables.question.settings import TableKeywords, TableSettings, takes_table_settings
 from beam_vllm._tables.report import Report
 from beam_vllm._tasks import ModelLike, ModelSpec, digest, model_named
@@ -91,7 +90,7 @@ def run(
             dicts. They win over the model's. In a list of such tables, a later one wins.
     """
     model, given = model_named(handler, "run"), TableSettings.of("run", settings)
-    source = Source.of_table(rows, RequestBuilder(model.task_class.name, given))
+    source = Source.of_table(rows, first_builder(model.task_class.name, given))
     second = None if fallback is None else model_named(fallback, "fallback", like=model)
 
     def run_with(settings: TableSettings) -> Report:

@@ -9,6 +9,7 @@ from beam_vllm._tasks.constraints import (
     resolve,
     written_schema,
 )
+from beam_vllm._tasks.forms import joined
 from beam_vllm._tasks.grammars.spelling import as_the_model_writes
 from beam_vllm._tasks.model import (
     LoadedModel,

@@ -10,6 +10,8 @@ from beam_vllm._core import Json
 from beam_vllm._tasks.constraints import Constraint, resolve
 
 _DEEPEST = 6
+# In characters. A shorter text fills few of the cache's blocks, so sharing it saves little.
+_SHORTEST_SHARED_TEXT = 400
 _LIMITS = {
     "format": "as",
     "pattern": "matching",
@@ -22,26 +24,51 @@ _LIMITS = {
 }
 
 
-def with_form(prompt: Any, constraint: Constraint, *, is_shared: bool) -> Any:
-    """The prompt with the form in it, or `prompt` itself if there is nothing to add.
+def with_form(
+    prompt: Any, constraint: Constraint, *, is_shared: bool, shares_text: bool = False
+) -> Any:
+    """Returns the prompt with the form in it, or `prompt` itself if there is nothing to add.
 
-    Labels open the user's turn, where the prefix cache holds them. Models heed them far less in the
-    system prompt. A request's own labels go last, so that several questions about one text still
-    share it. So do fields, which help only after the text.
+    Labels that all rows share open the user's turn, where the prefix cache holds them. Models heed
+    them far less in the system prompt. A request's own labels go last, so that several questions
+    about one text still share it. So do fields, which help only after the text.
+
+    Args:
+        is_shared: Whether all the step's rows have this form.
+        shares_text: Whether other questions may be asked about this text. The labels then go last
+            where the text is long, as the cache saves more by holding that.
     """
-    if isinstance(prompt, str):
-        form = _form(constraint, prompt)
-        return f"{form}\n\n{prompt}" if form else prompt
-    is_tokens = not isinstance(prompt[0], dict)
-    if is_tokens or not (form := _form(constraint, "\n".join(_texts(prompt)))):
+    is_text = isinstance(prompt, str)
+    if not (is_text or isinstance(prompt[0], dict)):
         return prompt
+    # A text with several questions is no instruction, even if it happens to have all the labels.
+    said = "" if shares_text else prompt if is_text else "\n".join(_texts(prompt))
+    if not (form := _form(constraint, said)):
+        return prompt
+    if is_text:
+        return f"{form}\n\n{prompt}"
     places = [place for place, turn in enumerate(prompt) if turn["role"] == "user"]
     if not places:
         return [*prompt, {"role": "user", "content": form}]
-    is_first = is_shared and constraint.labels
+    is_first = is_shared and bool(constraint.labels)
+    if is_first and shares_text:
+        is_first = not _is_long(prompt[places[0] :], form)
     turn = prompt[place := places[0 if is_first else -1]]
     contents = (form, turn["content"]) if is_first else (turn["content"], form)
     return [*prompt[:place], joined(turn, *contents), *prompt[place + 1 :]]
+
+
+def _is_long(turns: list[Json], form: str) -> bool:
+    """Whether two questions cost less if they share these turns than if rows share the form."""
+    contents = [turn.get("content") or "" for turn in turns]
+    parts = [
+        part if isinstance(part, str) else part.get("text")
+        for content in contents
+        for part in (content if isinstance(content, list) else [content])
+    ]
+    if None in parts:  # A picture takes hundreds of tokens.
+        return True
+    return sum(len(part or "") for part in parts) >= max(2 * len(form), _SHORTEST_SHARED_TEXT)
 
 
 def joined(message: Json, *contents: Any) -> Json:

@@ -75,6 +75,12 @@ class ModelSpec:
         task.table = self.table
         return task
 
+    @property
+    def server(self) -> str:
+        """Is the same for two models whose requests one server can take at the same time."""
+        url = self.engine.base_url if isinstance(self.engine, Endpoint) else ""
+        return ascii((type(self.engine).__name__, url, self.settings, self.template_path))
+
     def for_model(self, name: Any) -> "ModelSpec":
         """Returns the same handler's settings, for a model that takes this one's place."""
         flags = _without(self.settings.flags, _FLAGS_OF_ONE_NAME)

@@ -4,7 +4,7 @@ import collections
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -40,6 +40,8 @@ class Outcome:
     used_saved: int = 0  # How many of the checkpoint's answers it used up.
     element: Any = None  # The row, which the asker fills in along with `output`.
     output: Any = None  # The row's result, record or `Failure`.
+    # If the row was asked by several steps together, it has each one's outcome, or None.
+    parts: Sequence["Outcome | None"] = ()
 
 
 @dataclass(slots=True)

@@ -64,6 +64,7 @@ class TableOptions(NamedTuple):
     confidence: bool = False
     greedy: bool = True  # Temperature 0, unless the request has sampling settings of its own.
     add_prefix: bool = False  # Whether a text to embed gets the prefix that the model's files name.
+    shares_text: bool = False  # Other questions may be asked about the same text.
 
 
 @dataclass
@@ -164,7 +165,9 @@ class Task:
             form = self._form(params)
             # Descriptions serve only to be shown, so a handler shows them too.
             if form and (self.table.show_form if self.table else form.described):
-                shown = with_form(shown, form, is_shared=form == self._form(self._defaults))
+                is_shared = form == self._form(self._defaults)
+                shares_text = bool(self.table and self.table.shares_text)
+                shown = with_form(shown, form, is_shared=is_shared, shares_text=shares_text)
             prepared = self._prepare(shown, params)
             if shown is not prompt:
                 prepared.variant = f"form,{prepared.variant}".rstrip(",")

@@ -124,10 +124,16 @@ def test_every_front_end_has_the_same_settings_and_defaults():
     del settings["handler"]
     assert {"schema", "regex", "choices", "flatten"} <= settings.keys()
     assert settings.items() <= defaults(beam_vllm.yaml.Generate).items()
-    assert settings.items() - defaults(beam_vllm.run).items() == {("all_rows", False)}
+    assert settings.items() - defaults(beam_vllm.run).items() == {("all_rows", None)}
     assert defaults(beam_vllm.run).keys() - settings.keys() == {"rows", "handler", "corrections"}
     flags = {flag.removeprefix("--") for flag in build_parser().flag_names}
-    assert settings.keys() - flags == {"inference_args", "gather_seconds", "embedder", "fallback"}
+    assert settings.keys() - flags == {
+        "inference_args",
+        "gather_seconds",
+        "embedder",
+        "fallback",
+        "questions",
+    }
 
 
 @pytest.mark.parametrize("name", JOBS)

@@ -43,7 +43,7 @@ def test_the_manuals_new_stage_needs_only_its_line_in_the_plan(runner, job, serv
     def with_the_line(*arguments, **keywords):
         plan = build_plan(*arguments, **keywords)
         place = [stage.name for stage in plan.stages].index("model")
-        stages = (*plan.stages[:place], found["SkipShort"](plan.question), *plan.stages[place:])
+        stages = (*plan.stages[:place], found["SkipShort"](plan.questions[0]), *plan.stages[place:])
         return dataclasses.replace(plan, stages=stages)
 
     monkeypatch.setattr(module, "build_plan", with_the_line)

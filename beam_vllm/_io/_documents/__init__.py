@@ -13,6 +13,7 @@ from beam_vllm._core import (
     in_worker,
     is_pdf,
     set_to,
+    setting,
 )
 from beam_vllm._io._documents import marks
 from beam_vllm._io._input import MAX_ROW_CHARS, TOO_LONG, open_input, unreadable, whole_text
@@ -20,16 +21,23 @@ from beam_vllm._io._input import MAX_ROW_CHARS, TOO_LONG, open_input, unreadable
 MAX_DOCUMENT_BYTES = 100_000_000
 
 TOO_BIG = f"the document is larger than the limit of {MAX_DOCUMENT_BYTES:,} bytes; split it"
-USE_PAGES = f"to have a vision model read it, set {set_to('input_format', 'pages')}"
+READ_SCANS = (
+    f"to have a vision model write it out, set {setting('ocr_model')}, or for a row for each page, "
+    f"{set_to('input_format', 'pages')}"
+)
 _SIGNATURES_OF_IMAGES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"GIF8", b"RIFF")
 _SIGNATURES_OF_OTHERS = (b"\xd0\xcf\x11\xe0", b"PAR1\x15")
 _OFFICE = ("docx", "pptx", "odt", "odp", "rtf")
 
 
-def read_document(path: str, encoding: str | None) -> Row | Failure:
-    """A file that cannot be read fails alone, as any other row does."""
+def read_document(path: str, encoding: str | None, scan_size: int | None) -> Row | Failure:
+    """Returns a document's row. A file that cannot be read fails alone, as any other row does.
+
+    With a `scan_size`, a scanned page or a photo is no fault. The text then has a mark in its
+    place, which names a picture of that size.
+    """
     try:
-        text = _text_of(path, _read(path), encoding)
+        text = _text_of(path, _read(path), encoding, scan_size)
     except InputError as error:
         return unreadable(path, 1, describe(error).rstrip("."))
     if len(text) > MAX_ROW_CHARS:
@@ -63,17 +71,20 @@ def _read(path: str) -> bytes:
     return data
 
 
-def _text_of(path: str, data: bytes, encoding: str | None) -> str:
+def _text_of(path: str, data: bytes, encoding: str | None, scan_size: int | None) -> str:
     kind = extension(path)
-    if data.startswith(_SIGNATURES_OF_IMAGES):
-        raise InputError(f"this is a picture; {USE_PAGES}")
+    if data.startswith(_SIGNATURES_OF_IMAGES) or (kind == "bmp" and data.startswith(b"BM")):
+        if not scan_size:
+            raise InputError(f"this is a picture; {READ_SCANS}")
+        return str(in_worker(f"{__name__}.pdf:text_with_scans", "", lambda: data, scan_size))
     if data.startswith(_SIGNATURES_OF_OTHERS):
         raise InputError(
             "this is an old Office file or a table, or it has a password; save it as .docx, .pptx "
             "or PDF"
         )
     if kind == "pdf" or (is_pdf(data) and data.lstrip().startswith(b"%PDF-")):
-        text = in_worker(f"{__name__}.pdf:whole_text", "", lambda: data)
+        reader = "text_with_scans" if scan_size else "whole_text"
+        text = in_worker(f"{__name__}.pdf:{reader}", "", lambda: data, *filter(None, [scan_size]))
     elif kind == "epub":
         text = in_worker(f"{__name__}.epub:text_of", "", lambda: data)
     elif kind in _OFFICE or data.startswith((b"PK\x03\x04", b"{\\rtf")):
@@ -86,6 +97,6 @@ def _text_of(path: str, data: bytes, encoding: str | None) -> str:
         return whole_text(path, io.BytesIO(data), encoding)
     if not marks.has_text(text):
         raise InputError(
-            f"the document has no text; if it is a scan, save it as a PDF, and {USE_PAGES}"
+            f"the document has no text; if it is a scan, save it as a PDF, and {READ_SCANS}"
         )
     return str(text)

@@ -1,6 +1,6 @@
 """A job's corrections: which row has which, and how it takes the place of the model's answer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from beam_vllm._core import (
@@ -8,6 +8,7 @@ from beam_vllm._core import (
     JobRow,
     Json,
     Record,
+    Row,
     RowFault,
     find_files,
     set_to,
@@ -30,8 +31,12 @@ class Corrections:
         given: The tables of this run, if it has any. A later one wins.
         stored: The corrections that the output has had so far.
         migrated: Those that come from an older format of the job's records.
+        adopts: Whether the job had only this question until now, so that those with no question's
+            name are its own.
+        earlier: Gives a row's line in the records of the last run, if it has one.
 
     Attributes:
+        read_tables: The places among `given` of the tables that have this question's columns.
         new: What must be added to the stored ones.
         whole: The positions of the rows that need no model.
         lessons: Those rows with their answers, if the job has a student to learn from them.
@@ -45,8 +50,10 @@ class Corrections:
         *,
         stored: Sequence[Correction] = (),
         migrated: Sequence[Settled] = (),
+        adopts: bool = False,
+        earlier: Callable[[Row], Json | None] | None = None,
     ) -> None:
-        if question.is_batch or question.columns.task in ("embeddings", "rerank"):
+        if not can_be_corrected(question):
             if given is not None:
                 what = (
                     "a batch file" if question.is_batch else set_to("task", question.columns.task)
@@ -60,23 +67,37 @@ class Corrections:
                 "another name."
             )
         self._columns, self._form = question.columns, question.form
+        self._needs, self._about = question.needs, dict[Position, Json | None]()
+        self.read_tables: set[int] = set()
         self._unmarked: dict[Position, Json | None] = {}
         self._values: dict[Position, Json] = {}
         self.new: list[Correction] = []
         has_student = bool(question.settings.student)
         finder = CorrectionFinder(question, input_rows, with_cells=has_student)
-        finder.add(stored, "stored")
+        unnamed = [one for one in stored if one.question is None] if adopts else []
+        finder.add(unnamed, "stored")
+        finder.add(_own(stored, question), "stored")
         finder.add(migrated, "migrated")
-        for source in () if given is None else tables_in(given, setting("corrections")):
+        tables = () if given is None else tables_in(given, setting("corrections"))
+        for place, source in enumerate(tables):
             if isinstance(name := source[0], str) and name.endswith(CORRECTIONS_SUFFIX):
                 for path in find_files([name]):
-                    finder.add(read_corrections(path), "given")
+                    finder.add(own := _own(read_corrections(path), question), "given")
+                    self.read_tables.update(
+                        [place] if own or not question.is_one_of_several else ()
+                    )
                 continue
             review = Review(source, question, input_rows)
-            finder.add(review.settled, "given")
+            settled = review.settled
+            if earlier and review.has_marks and question.needs.answers:
+                settled = [_with_about(one, earlier(one.item.row)) for one in settled]
+            finder.add(settled, "given")
             self._unmarked |= review.unmarked
+            self.read_tables.update([place] if review.has_answers else ())
         found = list(finder.found())
         self._check(question, self._add_up(found))
+        owner = question.name if question.is_one_of_several else None
+        self.new = [one._replace(question=owner) for one in [*unnamed, *self.new]]
         self.whole = {at for at, values in self._values.items() if self._is_whole(values)}
         rows = {one.row.position: one.row for *_, some in found for one in some if has_student}
         self.lessons = [
@@ -98,6 +119,9 @@ class Corrections:
                 self.new.append(correction)
             is_whole = self._is_whole(correction.values)
             for at in positions:
+                # The same table may be given again, when the model's answer is no longer known.
+                if origin != "given" or not self._repeats(at, correction.values):
+                    self._about[at] = correction.about
                 if origin == "given":
                     before_given.setdefault(at, self._values.get(at))
                 if is_whole or at not in self._values:
@@ -110,6 +134,9 @@ class Corrections:
             if origin == "given" and any(item.row.position in changed for item in rows):
                 self.new.append(correction)
         return places
+
+    def _repeats(self, position: Position, values: Json) -> bool:
+        return position in self._values and comparable(values) == comparable(self._values[position])
 
     def _check(self, question: Question, places: dict[Position, tuple[str, ...]]) -> None:
         """Raises unless each row's values fit the job as it is now. Overruled ones need not."""
@@ -133,9 +160,18 @@ class Corrections:
             merged["answer"] = self._form.merged(earlier["answer"], later["answer"])
         return merged
 
-    def is_about(self, position: Position) -> bool:
-        """Whether a person has corrected the row at this position, or has it in a reviewed copy."""
-        return position in self._values or position in self._unmarked
+    def is_about(self, item: JobRow) -> bool:
+        """Whether a person has corrected this row, or has it in a reviewed copy."""
+        position = item.row.position
+        return self._still_holds(item) if position in self._values else position in self._unmarked
+
+    def settles(self, item: JobRow) -> bool:
+        """Whether a person has given this row's whole answer."""
+        return item.row.position in self.whole and self._still_holds(item)
+
+    def _still_holds(self, item: JobRow) -> bool:
+        about = self._about.get(item.row.position)
+        return about is None or comparable(about) == comparable(self._needs.values_for(item))
 
     def applied(self, item: JobRow, record: Record | None) -> Record:
         """Returns a row's last record with the person's values in it.
@@ -166,6 +202,25 @@ class Corrections:
             return True
         own = {key: record.answer.get(key) for key in values}
         return comparable(self._merged(own, values)) != comparable(own)
+
+
+def can_be_corrected(question: Question) -> bool:
+    return not (question.is_batch or question.columns.task in ("embeddings", "rerank"))
+
+
+def _own(corrections: Sequence[Correction], question: Question) -> list[Correction]:
+    names = [question.name] if question.is_one_of_several else [question.name, None]
+    return [one for one in corrections if one.question in names]
+
+
+def _with_about(settled: Settled, line: Json | None) -> Settled:
+    """Ties an answer that a person left as the model gave it to the earlier answers that it had.
+
+    The person may have changed those in the same row, and the answer is then to another question.
+    """
+    own = line and {key: line["answer"].get(key) for key in settled.values}
+    is_the_models = line and comparable(own) == comparable(settled.values)
+    return settled._replace(about=line.get("about")) if line and is_the_models else settled
 
 
 def unmarked_warning(count: int) -> str:

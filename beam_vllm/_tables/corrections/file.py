@@ -19,11 +19,20 @@ class Correction(NamedTuple):
     repeat: int | None = None  # Which of several equal rows it is for, from 0. None is for all.
     is_unique: bool = False  # No other row asked the same when it was made.
     place: str = ""  # Its file and line, for messages.
+    question: str | None = None  # Which of a job's several it answers.
+    # It only confirmed the model's answer, and holds while the earlier answers are still these.
+    about: Json | None = None
 
     def line(self) -> bytes:
-        which = {"sample": self.sample, "repeat": self.repeat, "unique": self.is_unique or None}
+        which: Json = {
+            "sample": self.sample,
+            "repeat": self.repeat,
+            "unique": self.is_unique or None,
+        }
+        which["about"] = self.about
         given = {name: value for name, value in which.items() if value is not None}
-        return to_json({**self.values, "row": self.cells, **given}) + b"\n"
+        named = {"question": self.question} if self.question else {}
+        return to_json({**named, **self.values, "row": self.cells, **given}) + b"\n"
 
 
 def read_corrections(path: str) -> list[Correction]:
@@ -38,12 +47,14 @@ def _correction(line: Row, place: str) -> Correction:
     cells, numbers = line.get("row"), (line.get("sample"), line.get("repeat"))
     values = {key: line[key] for key in VALUES if key in line}
     are_counts = all(one is None or (type(one) is int and one >= 0) for one in numbers)
-    if not (isinstance(cells, dict) and cells and values and are_counts):
+    question, about = line.get("question"), line.get("about")
+    are_named = isinstance(question, str | None) and isinstance(about, dict | None)
+    if not (isinstance(cells, dict) and cells and values and are_counts and are_named):
         raise InputError(
             f"{place} is not a correction such as "
             '{"answer": "yes", "row": {"id": 7}}. Mend the line, or delete it.'
         )
-    return Correction(cells, values, *numbers, bool(line.get("unique")), place)
+    return Correction(cells, values, *numbers, bool(line.get("unique")), place, question, about)
 
 
 def write_with(corrections: Iterable[Correction], path: str, draft: str) -> None:

@@ -56,6 +56,7 @@ class CorrectionFinder:
                 one.values,
                 one.item.sample if one.by_sample else None,
                 place=one.place,
+                about=one.about,
             )
             search = self._search_for(correction, origin)._replace(settled=one)
             if not (one.is_for_equal_rows and id(search.rows) in seen):

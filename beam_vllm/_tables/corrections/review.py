@@ -27,6 +27,7 @@ from beam_vllm._tables.values.given_tables import (
     shared_columns,
 )
 from beam_vllm._tables.values.input_rows import InputRows
+from beam_vllm._tables.values.items import GatheredTable
 from beam_vllm._tables.values.typed_values import is_blank
 
 Position = tuple[int, int]
@@ -41,6 +42,7 @@ class Settled(NamedTuple):
     by_sample: bool
     is_for_equal_rows: bool  # Otherwise it is for this one of the rows that have those cells.
     place: str
+    about: Json | None = None  # As a `Correction` has it.
 
 
 class _Line(NamedTuple):
@@ -61,14 +63,23 @@ class Review:
     Attributes:
         settled: The rows that the table settles.
         unmarked: What it has for its other rows, if it has marks. It is None where unreadable.
+        has_marks: Whether it has a column of marks.
+        has_answers: Whether it has this question's columns, as it need not for one of several.
     """
 
     def __init__(self, source: tuple[Any, str], question: Question, input_rows: InputRows) -> None:
         columns, form = input_rows.columns, question.form
         self._question, self._columns = question, columns
-        header_has = columns if form.is_open else [*form.names(columns).values(), "vote"]
+        header_has = [*form.names(columns).values(), "vote"]
+        # The table may have only other questions' columns, or only those of a list's items.
+        if form.is_open or question.is_one_of_several or question.exploded:
+            header_has = [*columns]
         self._table = GivenTable(*source, one_of=header_has, flags=input_rows.read_settings)
-        self._shared = shared_columns(columns, self._table.columns)
+        matched = [name for name in columns if name not in input_rows.changed_columns]
+        self._shared = shared_columns(matched, self._table.columns)
+        if question.exploded:
+            self._table = GatheredTable(self._table, question.exploded, columns)
+        self.has_marks, self.has_answers = False, True
         self.settled: list[Settled] = []
         self.unmarked: dict[Position, Json | None] = {}
         if not self._table.columns:
@@ -77,9 +88,11 @@ class Review:
         if not self._shared:
             raise ConfigError(
                 f"{self._table.name} has none of the input's columns, by which the rows of "
-                f"{setting('corrections')} are matched. Keep at least one of {brief([*columns])}."
+                f"{setting('corrections')} are matched. Keep at least one of {brief(matched)}."
             )
         self._find_columns(form)
+        if not self.has_answers:
+            return
         problems: list[str] = []
         search, groups = RowSearch(), dict[int, tuple[list[_Line], list[JobRow]]]()
         for line, rows in self._lines(search, problems):
@@ -98,20 +111,22 @@ class Review:
                 f"{len(lost):,} settled rows of {self._table.name} match none of the rows that "
                 "this run takes, so they are neither used nor kept."
             )
-        elif not self.settled:
+        elif not (self.settled or question.is_one_of_several):
             LOG.warning(f"No row of {self._table.name} has an answer.")
 
     def _find_columns(self, form: AnswerForm) -> None:
-        table, shared = self._table, [*self._shared.values()]
+        table = self._table
+        shared = [*shared_columns(self._columns, table.columns).values()]
         others = [name for name in table.columns if name not in shared]
         names = form.names(self._columns)
-        self._has_marks = table.mark_column([*shared, *names.values()]) is not None
+        self.has_marks = table.mark_column([*shared, *names.values()]) is not None
         found = {} if form.is_open else form.columns_in(others, names)
         self._is_settled = table.settled([*shared, *found.values()])
 
         def column_for(key: str) -> str | None:
             taken = [*self._columns, *names.values()]
-            name = free_names([key], taken, self._question.form.answer_column)[key]
+            is_of_the_row = key == "sample" and self._question.is_one_of_several
+            name = free_names([key], taken, "" if is_of_the_row else form.answer_column)[key]
             return (
                 shared_columns([name], others).get(name)
                 if key in self._question.columns.types
@@ -121,18 +136,21 @@ class Review:
         self._sample, self._vote = column_for("sample"), column_for("vote")
         if form.is_open:
             found = self._fields_of_a_program(others)
-        if not (found or self._vote):
+        self.has_answers = bool(found or self._vote)
+        if not (self.has_answers or self._question.is_one_of_several):
             needed = ", ".join(names[path] for path in form.paths)
             raise ConfigError(
                 f"{table.name} needs the answers in columns named as in the output: {needed}. "
                 f"Beside the input's, its columns are {brief(others)}."
             )
-        self._reader = AnswerReader(form, table, found, is_exact=self._has_marks)
+        self._reader = AnswerReader(form, table, found, is_exact=self.has_marks)
 
     def _fields_of_a_program(self, others: Sequence[str]) -> dict[Path, str]:
         """Returns each column that is not otherwise ours as a field, as no schema names them."""
         prefix = self._question.form.answer_column
         ours = [self._sample, self._table.mark_column(self._shared.values())]
+        if self._question.is_one_of_several:
+            others = [name for name in others if name.startswith(f"{prefix}_")]
         fields = {name.removeprefix(f"{prefix}_" if prefix else ""): name for name in others}
         return {
             (field,): name
@@ -146,9 +164,11 @@ class Review:
         """Gives each row that says something, and the list that its input rows will be in."""
         for row in self._table.rows():
             is_filled = self._reader.has_answer(row) or not is_blank(row.get(self._vote or ""))
-            if not (is_filled or self._has_marks):
+            if not (is_filled or self.has_marks):
                 continue
             is_settled, place = self._is_settled(row), self._table.place_of(row)
+            # Among several questions, empty cells are those of one that was not asked.
+            is_settled &= is_filled or not self._question.is_one_of_several
             cells = {name: row.get(theirs) for name, theirs in self._shared.items()}
             values: Json | None = {}
             try:
@@ -188,7 +208,7 @@ class Review:
                 self.settled.append(
                     Settled(item, values, columns, by_sample, is_for_all, line.place)
                 )
-        elif not settled or (self._has_marks and len(lines) == len(rows)):
+        elif not settled or (self.has_marks and len(lines) == len(rows)):
             # In a copy of the output, equal rows stand in the input's order.
             for line, item in zip(lines, rows, strict=False):
                 if line.cells:

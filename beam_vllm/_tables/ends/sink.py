@@ -15,30 +15,41 @@ from beam_vllm._core import (
     Record,
     RowError,
     is_local,
+    setting,
 )
 from beam_vllm._io import Stats, row_view
-from beam_vllm._tables.corrections import Corrections, Settled, read_corrections
+from beam_vllm._tables.corrections import Corrections, can_be_corrected, read_corrections
 from beam_vllm._tables.ends.source import Source
 from beam_vllm._tables.memory.kept import KeptAnswers
 from beam_vllm._tables.memory.workspace import Workspace, make_private_folder
 from beam_vllm._tables.question.question import Question
+from beam_vllm._tables.question.row_columns import RowColumns
+from beam_vllm._tables.question.several import errors_naming
 from beam_vllm._tables.values.frames import is_frame, with_answers
+from beam_vllm._tables.values.given_tables import tables_in
 from beam_vllm._tables.values.input_rows import InputRows
+
+
+class QuestionFacts(NamedTuple):
+    """What a sink is told about one of a job's questions."""
+
+    question: Question
+    model: str  # The name of the first one that is asked.
+    digests: Callable[[], dict[str, str]]  # Gives one for each setting that decides the answers.
 
 
 class JobFacts(NamedTuple):
     """What a sink is told about the job whose records it will take."""
 
-    question: Question
+    questions: Sequence[QuestionFacts]
+    columns: RowColumns
     input_rows: InputRows
     corrections: Any  # The tables that this run is given, or None.
-    model: str  # The name of the first one that is asked.
     checkpoint_dir: str | None
-    digests: Callable[[], dict[str, str]]  # Gives one for each setting that decides the answers.
 
 
 class KnownAnswers(NamedTuple):
-    """The answers that a job has before any model is asked."""
+    """The answers that a question has before any model is asked."""
 
     corrections: Corrections | None = None
     kept: KeptAnswers | None = None
@@ -95,24 +106,61 @@ class Sink:
                 folder = self._workspace.checkpoint
                 LOG.warning(f"The answers so far are in {folder}. The same command resumes.")
 
-    def open(self, job: JobFacts) -> KnownAnswers:
-        """Claims the output, if there is one, and returns the answers that need no model."""
+    def open(self, job: JobFacts) -> dict[str, KnownAnswers]:
+        """Claims the output, if there is one, and returns each question's known answers."""
         self._job = job
-        if self._workspace:
-            self._claim.enter_context(self._workspace.claimed(self.readers))
-        return self._known_answers()
+        if workspace := self._workspace:
+            workspace.questions = job.columns.layout.questions
+            self._claim.enter_context(workspace.claimed(self.readers))
+        self._stored = read_corrections(workspace.corrections_path) if workspace else []
+        known = self._known_answers()
+        self._check_corrections([one.corrections for one in known.values()])
+        return known
 
-    def _known_answers(self) -> KnownAnswers:
-        return KnownAnswers(self._corrections())
+    def _known_answers(self) -> dict[str, KnownAnswers]:
+        questions = [facts.question for facts in self._job.questions]
+        return {one.name: KnownAnswers(self._corrections(one)) for one in questions}
 
-    def _corrections(self, migrated: Sequence[Settled] = ()) -> Corrections | None:
-        job, workspace = self._job, self._workspace
-        stored = read_corrections(workspace.corrections_path) if workspace else []
-        if job.corrections is None and not (stored or migrated):
+    def _corrections(self, question: Question, **more: Any) -> Corrections | None:
+        """Returns a question's corrections, if it may have any. `more` are their keywords."""
+        job = self._job
+        if job.corrections is None and not (self._stored or more.get("migrated")):
             return None
-        return Corrections(
-            job.corrections, job.question, job.input_rows, stored=stored, migrated=migrated
+        if question.is_one_of_several and not can_be_corrected(question):
+            return None
+        with errors_naming(question.name if question.is_one_of_several else None):
+            return Corrections(
+                job.corrections, question, job.input_rows, stored=self._stored, **more
+            )
+
+    def _check_corrections(self, corrections: Sequence[Corrections | None]) -> None:
+        """Says so if some corrections are for none of the job's questions."""
+        job, names = self._job, [facts.question.name for facts in self._job.questions]
+        read = {place for one in corrections if one is not None for place in one.read_tables}
+        given = (
+            () if job.corrections is None else tables_in(job.corrections, setting("corrections"))
         )
+        for place, (table, name) in enumerate(given):
+            if place not in read:
+                raise ConfigError(
+                    f"{table if isinstance(table, str) else name} needs the answers in columns "
+                    f"named as in the output, for one of these questions: {', '.join(names)}."
+                )
+        # When a job gets several questions, its corrections are stored again under their name.
+        named = {one.line() for one in self._stored if one.question in names}
+        named |= {new.line() for one in corrections if one is not None for new in one.new}
+        unused = [
+            one.place
+            for one in self._stored
+            if one.question not in names
+            and (one.question or job.columns.layout.questions)
+            and named.isdisjoint(one._replace(question=name).line() for name in names)
+        ]
+        if unused:
+            LOG.warning(
+                f'{len(unused):,} corrections are not used, as their "question" is none of this '
+                f"job's. The first: {unused[0]}."
+            )
 
     def begin(self) -> None:
         """Gets the checkpoint ready for its first answer."""
@@ -134,14 +182,15 @@ class Sink:
     def finish(self) -> Json:
         """Returns the records' counts, and under "table" the rows with their answers."""
         self.records.sort(key=lambda record: record.position)
-        question, table = self._job.question, self._source.table
-        stats = Stats.of(self.records, question.columns.layout)
+        table, layout = self._source.table, self._job.columns.layout
+        stats = Stats.of(self.records, layout)
+        records = [one for record in self.records for one in record.for_each_item(layout.exploded)]
         if self._source.files:
-            rows: Any = list(map(row_view(stats), self.records))
+            rows: Any = list(map(row_view(stats), records))
         else:
             stats.all_rows = is_frame(table) or bool(stats.first_problems)
             copies = self._job.input_rows.rows_for_each
-            rows = with_answers(table, self.records, stats, copies, question.about_answers())
+            rows = with_answers(table, records, stats, copies, self._job.columns.about_answers())
         stats.all_rows = True
         columns = {"input_columns": stats.cell_names(), "added_columns": stats.added_names()}
         return stats.details() | columns | {"table": rows}

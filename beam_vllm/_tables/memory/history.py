@@ -2,24 +2,28 @@
 
 import functools
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from beam_vllm._core import exists
 from beam_vllm._steps import differing
 from beam_vllm._tables.corrections import Settled
+from beam_vllm._tables.memory.job_record import JobRecord
 from beam_vllm._tables.memory.kept import KeptAnswers, MatchCounts
 from beam_vllm._tables.memory.old_formats import OldCorrections, has_records_file, lines_from_output
 from beam_vllm._tables.memory.records import Records, Run
 from beam_vllm._tables.memory.rerun import Earlier, Present, decide
 from beam_vllm._tables.memory.workspace import Workspace
 from beam_vllm._tables.question.question import Question
+from beam_vllm._tables.question.several import errors_naming
 from beam_vllm._tables.values.input_rows import InputRows
 
 # A job's record has these settings, and a checkpoint's part does not.
 _NOT_IN_A_PART = frozenset(
     {"vote", "vote_on", "combine_prompt", "fallback", "program", "student", "examples", "embedder"}
+    | {"ocr_model"}
 )
 
 
@@ -38,23 +42,81 @@ class ThisRun:
     has_corrections: bool  # It is given tables of them.
 
 
+class Predecessor(NamedTuple):
+    """What the last run had in the place of one question."""
+
+    record: JobRecord  # As if that had been the job's only question.
+    name: str = ""  # Its name in the job's records, which is empty if it was the only one.
+    may_differ: bool = False  # Other questions are as they were, so this is still the same job.
+
+
+def histories_of(workspace: Workspace, questions: Sequence[ThisRun]) -> list["History"]:
+    """Returns each question's history, and raises if the run would lose anything."""
+    workspace.check_ours()
+    before = _predecessors(workspace, questions)
+    unchanged = {
+        now.question.name
+        for now in questions
+        if (old := before.get(now.question.name))
+        and not differing(old.record.settings, now.run.settings)
+    }
+    first = questions[0].question
+    if first.is_one_of_several or workspace.old.questions:
+        # The prompts that show another input are the first question's, if that is still the same.
+        if first.name not in unchanged or first.name != next(iter(before)):
+            questions = [replace(now, checksums=()) for now in questions]
+        before = {name: old._replace(may_differ=bool(unchanged)) for name, old in before.items()}
+    histories = []
+    for now in questions:
+        with errors_naming(now.run.question or None):
+            histories.append(History(workspace, now, before.get(now.question.name)))
+    return histories
+
+
+def _predecessors(workspace: Workspace, questions: Sequence[ThisRun]) -> dict[str, Predecessor]:
+    """Returns the last run's questions by their present names, and refuses to drop any."""
+    old, names = workspace.old, [now.question.name for now in questions]
+    if old.questions:
+        gone = ", ".join(repr(name) for name in old.questions if name not in names)
+        if gone and workspace.old_outputs():
+            workspace.refuse(f"has the answers to questions that this job lacks: {gone}")
+        return {name: Predecessor(old.of_question(name), name) for name in old.questions}
+    if not questions[0].question.is_one_of_several:
+        return {names[0]: Predecessor(old)}
+    same = [now for now in questions if not differing(old.settings, now.run.settings)]
+    if not same and workspace.old_outputs():
+        workspace.refuse("holds the answers to a question that is none of this job's")
+    return {now.question.name: Predecessor(old) for now in same[:1]}
+
+
 class History:
-    """Compares a run with the earlier ones. Building it raises if the run would lose anything.
+    """Compares one question with its earlier runs. Building it raises if it would lose anything.
+
+    Args:
+        before: It is None for a question that is new to the job.
 
     Attributes:
         kept: Finds the earlier answers that the run keeps, if it keeps any.
         has_answers: Whether any row is known to keep one.
         is_mixed: Whether some of the kept answers come from other settings.
         migrated: The corrections that an older format had among the records.
+        was_alone: Whether it is the question that the job had before it had several.
         runs: The earlier runs that the new file of records must name, by their ids.
         carried_lines: The lines that the new file of records must hold as they are.
     """
 
-    def __init__(self, workspace: Workspace, now: ThisRun) -> None:
-        self._workspace, self._now = workspace, now
-        workspace.check_ours()
-        self._records = records = self._earlier_records()
-        old = records and OldCorrections(records, now.question, workspace.old, now.input_rows)
+    def __init__(self, workspace: Workspace, now: ThisRun, before: Predecessor | None) -> None:
+        self._workspace, self._now, self._is_new = workspace, now, before is None
+        self._old, name, self._may_differ = before or Predecessor(JobRecord())
+        self.was_alone = now.question.is_one_of_several and not (self._is_new or name)
+        self._records = records = None if self._is_new else self._earlier_records()
+        if records:
+            records.runs = {
+                run_id: run._replace(question=now.run.question)
+                for run_id, run in records.runs.items()
+                if run.question == name
+            }
+        old = records and OldCorrections(records, now.question, self._old, now.input_rows)
         self._runs = old.other_runs if old else {}
         self.kept, self._counts = self._kept_answers()
         self.has_answers = bool(self._counts)
@@ -69,7 +131,7 @@ class History:
 
     def _earlier_records(self) -> Records | None:
         """Returns None if there is nothing to go on from, as after all of a job was deleted."""
-        workspace, old, now = self._workspace, self._workspace.old, self._now
+        workspace, old, now = self._workspace, self._old, self._now
         outputs = workspace.old_outputs()
         if has_records_file(old) and exists(workspace.records_path):
             return Records(workspace.records_path) if outputs or workspace.parts() else None
@@ -85,16 +147,15 @@ class History:
 
     def _kept_answers(self) -> tuple[KeptAnswers | None, dict[str, int]]:
         """Returns what finds the kept answers, if any, and how many of each run's are kept."""
-        workspace, old, now = self._workspace, self._workspace.old, self._now
+        workspace, old, now = self._workspace, self._old, self._now
         kept, counts = None, MatchCounts(0, 0, {}, [])
         if self._records and (now.retry_failed or old.is_repaired):
-            columns = now.question.columns
             kept = KeptAnswers(
-                self._records, self._runs, columns, now.input_rows, old.input_columns
+                self._records, self._runs, now.question, now.input_rows, old.input_columns
             )
             counts = kept.counts()
         runs = [self._runs[name] for name in counts.runs if old.is_repaired]
-        has_output = bool(workspace.old_outputs())
+        has_output = not self._is_new and bool(workspace.old_outputs())
         is_other_input = not (now.checksums or {*old.inputs} <= {*now.inputs})
         rerun = decide(
             Earlier(
@@ -114,42 +175,44 @@ class History:
                 retry_failed=now.retry_failed,
                 fresh=now.fresh,
                 overwrite=workspace.overwrite,
+                may_differ=self._may_differ,
             ),
         )
         if rerun.action == "refuse":
             workspace.refuse(rerun.reason, advice=rerun.advice)
         return (kept, counts.kept) if rerun.action == "keep" else (None, {})
 
-    def answers_of(self, positions: Container[tuple[int, int]]) -> KeptAnswers | None:
-        """Returns what finds the answers that these same settings gave to these rows."""
+    def answers_of(self, positions: Container[tuple[int, int]] | None) -> KeptAnswers | None:
+        """Returns what finds the answers that these same settings gave to these rows, or all."""
         now = self._now
         if not self._records or now.fresh:
             return None
-        runs, columns = filter(self._is_this_job, self._runs), self._workspace.old.input_columns
+        runs, columns = filter(self._is_this_job, self._runs), self._old.input_columns
         return KeptAnswers(
-            self._records, runs, now.question.columns, now.input_rows, columns, only=positions
+            self._records, runs, now.question, now.input_rows, columns, only=positions
         )
 
     @functools.cached_property
     def _share_gone(self) -> float:
         """About what share of the old output's prompts this run lacks."""
-        prompts, checksums = self._workspace.old.prompts, self._now.checksums
+        prompts, checksums = self._old.prompts, self._now.checksums
         if not (prompts and checksums):
             return 0.0
         return float(np.mean(np.isin(prompts, checksums, invert=True)))
 
     def least_answers(self) -> int:
         """Returns how many answers the run must have, or else the old output is the better one."""
-        if self._workspace.overwrite or self._now.retry_failed:
+        is_edited = self._may_differ and differing(self._old.settings, self._now.run.settings)
+        if self._workspace.overwrite or self._now.retry_failed or is_edited:
             return 0
-        old = self._workspace.old  # A correction may have been taken back, so those do not count.
+        old = self._old  # A correction may have been taken back, so those do not count.
         return int((old.answers - old.corrected) * (1 - self._share_gone))
 
     def is_repair(self) -> bool:
         """Whether the run keeps answers that the checkpoint would not give again."""
         workspace = self._workspace
         is_in_checkpoint = not self.has_answers or (
-            not workspace.old.is_repaired and workspace.has_old_answers_saved()
+            not self._old.is_repaired and workspace.has_old_answers_saved()
         )
         return self.is_mixed or not is_in_checkpoint
 
@@ -176,7 +239,7 @@ class History:
         now = self._now
         if not (now.fresh and now.input_rows.is_whole) or now.retry_failed:
             return []
-        earlier = [self._workspace.old.settings, *(run.settings for run in self._runs.values())]
+        earlier = [self._old.settings, *(run.settings for run in self._runs.values())]
 
         def is_this_job(settings: dict[str, str] | None) -> bool:
             return settings is None or any(

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from beam_vllm._core import beside, exists, is_local, read_bytes
 
 RECORD_VERSION = 2
 RECORD_SUFFIX, RECORDS_SUFFIX = ".job.json", ".records.zst"
+_OF_A_QUESTION = ("settings", "model", "is_repaired", "answers", "corrected")
 
 
 @dataclass
@@ -36,6 +38,9 @@ class JobRecord:
     voted: str = ""  # The key of the schema's field that samples voted on.
     corrected: int = 0  # Of the answers, those that a person gave.
     input_rows: int = 0  # All that the input has, of which `rows` may be a sample. 0 if unknown.
+    exploded: list[str] = field(default_factory=list)  # The keys of the columns of a list's items.
+    # If there are several, each one's values for the fields that are about one question.
+    questions: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: str) -> "JobRecord":
@@ -45,6 +50,22 @@ class JobRecord:
             known = {one.name for one in dataclasses.fields(cls)}
             return cls(**{name: value for name, value in given.items() if name in known})
         return cls()
+
+    def of_question(self, name: str) -> "JobRecord":
+        """Returns the record as it would be if this were the job's only question."""
+        own = {key: value for key, value in self.questions[name].items() if key in _OF_A_QUESTION}
+        return dataclasses.replace(self, **own)
+
+    def with_questions(self, questions: Mapping[str, Mapping[str, Any]]) -> "JobRecord":
+        """Returns the record of a job with these several questions, and their totals."""
+        return dataclasses.replace(
+            self,
+            questions={name: dict(own) for name, own in questions.items()},
+            settings={"questions": ",".join(questions)},  # No job with one question has these.
+            is_repaired=any(own["is_repaired"] for own in questions.values()),
+            answers=sum(own["answers"] for own in questions.values()),
+            corrected=sum(own["corrected"] for own in questions.values()),
+        )
 
     def paths(self, record_path: str) -> list[str]:
         """Returns the paths of the files that the job made."""

@@ -12,7 +12,8 @@ from beam_vllm._client import decode
 from beam_vllm._core import FIELD, JobRow, Json, Record, Row, RowFault, to_json
 from beam_vllm._steps import cells_checksum, temporary_file_errors
 from beam_vllm._tables.memory.records import Records, RowKeys
-from beam_vllm._tables.question.columns import AnswerColumns
+from beam_vllm._tables.question.question import Question
+from beam_vllm._tables.values.given_tables import comparable
 from beam_vllm._tables.values.input_rows import InputRows
 
 
@@ -38,13 +39,14 @@ class KeptAnswers:
         self,
         records: Records,
         runs: Iterable[str],
-        columns: AnswerColumns,
+        question: Question,
         input_rows: InputRows,
         old_columns: Collection[str],
         *,
         only: Container[tuple[int, int]] | None = None,
     ) -> None:
-        self._records, self._runs, self._columns = records, set(runs), columns
+        self._records, self._runs = records, set(runs)
+        self._columns, self._needs = question.columns, question.needs
         self._input_rows, self._old_columns, self._only = input_rows, set(old_columns), only
         kept = (records.runs[name] for name in self._runs)
         asked = {(tuple(run.fields), tuple(run.images)) for run in kept}
@@ -132,6 +134,8 @@ class KeptAnswers:
         is_wanted = self._only is None or item.row.position in self._only
         if not (is_wanted and (line := self.line_of(item.row))):
             return None
+        if comparable(line.get("about")) != comparable(self._needs.values_for(item)):
+            return None  # An earlier answer that the question names has changed since.
         answer, paths = line["answer"], self._columns.paths
         if "vector" in line:
             dtype, data = line["vector"].split()

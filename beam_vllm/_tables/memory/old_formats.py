@@ -215,7 +215,7 @@ class OldCorrections:
         if runs:
             # Models' answers are matched too, so that each of several equal rows finds its own.
             columns = job_record.input_columns
-            kept = KeptAnswers(records, records.runs, question.columns, input_rows, columns)
+            kept = KeptAnswers(records, records.runs, question, input_rows, columns)
             # Such a correction was the whole answer, so a field that it left out had no value.
             fields = {
                 key.removeprefix(FIELD) for key in job_record.columns if key.startswith(FIELD)

@@ -43,10 +43,11 @@ class Run(NamedTuple):
     fields: Sequence[str]  # The cells that a row's question was made from.
     images: Sequence[str]  # The templates of its images.
     is_several: bool = False  # It stands for several runs, whose own settings are not known.
+    question: str = ""  # Which of a job's several it asked.
 
     @property
     def id(self) -> str:
-        return digest(list(self))[:8]
+        return digest(list(self if self.question else self[:-1]))[:8]
 
     def has_settings(self, settings: Mapping[str, str]) -> bool:
         """Whether its answers are known to be those of these settings."""
@@ -101,6 +102,8 @@ def record_line(record: Record, key: str, run_id: str) -> bytes:
     line.update(at=list(record.position), by=own.answered_by, answer=answer)
     if record.replaced:
         line["corrected"] = row_digest(record.cells, record.sample)
+    if record.about:
+        line["about"] = record.about
     if packed := _packed(answer.get("answer")):
         line.update(answer=answer | {"answer": None}, vector=packed)
     if record.reply:

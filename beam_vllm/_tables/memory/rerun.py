@@ -32,6 +32,7 @@ class Present(NamedTuple):
     retry_failed: bool = False
     fresh: bool = False
     overwrite: bool = False
+    may_differ: bool = False  # It is one of several questions, and another is as it was.
 
 
 class Rerun(NamedTuple):
@@ -50,7 +51,8 @@ class Rerun(NamedTuple):
 def decide(old: Earlier, new: Present) -> Rerun:
     """Returns whether the run asks every row, keeps earlier answers, or is refused.
 
-    Only a repair keeps the answers of other settings, and only `overwrite` may lose any.
+    Only a repair keeps the answers of other settings, and only `overwrite` may lose any. One of
+    several questions may be edited without it, as the checkpoint keeps its old answers.
     """
     is_same_job = not all(
         differing(one, new.settings) for one in [old.settings, *old.repaired_with]
@@ -62,7 +64,7 @@ def decide(old: Earlier, new: Present) -> Rerun:
 
     if keeps and new.lacks_answered_rows:
         return Rerun("refuse", "has answers for rows that the input now mostly lacks")
-    if not (keeps or is_same_job):
+    if not (keeps or is_same_job or new.may_differ):
         names = describe_difference(differing(old.settings, new.settings))[:-1]
         advice = f"{_RETRY_FAILED} keeps its answers and asks only for the rest. "
         if new.retry_failed:

@@ -47,10 +47,16 @@ from beam_vllm._tables.memory.spelled_folders import FOLDERS_FILE, SpelledFolder
 from beam_vllm._tasks import digest
 
 # These folders within a checkpoint hold the answers of a job's other models.
-FALLBACK_FOLDER, EMBEDDER_FOLDER = "fallback", "embedder"
-_OTHER_FOLDERS = (FALLBACK_FOLDER, EMBEDDER_FOLDER)
+FALLBACK_FOLDER, EMBEDDER_FOLDER, OCR_FOLDER = "fallback", "embedder", "ocr"
+_OTHER_FOLDERS = (FALLBACK_FOLDER, EMBEDDER_FOLDER, OCR_FOLDER)
+_QUESTION_FOLDER = "question-"  # The question's name follows.
 _PARTS_RECORDED = 1000
 _OUTPUT, _OVERWRITE = setting("output"), set_to("overwrite", True)
+
+
+def question_folder(checkpoint: str, question: str) -> str:
+    """Returns the folder within a checkpoint for one of several questions."""
+    return join_path(checkpoint, _QUESTION_FOLDER + question)
 
 
 class Workspace:
@@ -58,6 +64,7 @@ class Workspace:
 
     Attributes:
         old: The record of the run that wrote the output, which is empty if there was none.
+        questions: The names of this run's, if it has several.
         is_handed_over: Whether a job goes on with these files after this process has let them go.
     """
 
@@ -76,6 +83,7 @@ class Workspace:
         self._fresh_path = f"{self.checkpoint.rstrip('/')}/fresh-since"
         self.old = upgraded(JobRecord.read(self._record_path))
         self._readers, self.is_handed_over = Readers(), False
+        self.questions: Sequence[str] = ()
 
     @property
     def _paths(self) -> list[str]:
@@ -184,9 +192,11 @@ class Workspace:
         remove_file(self._fresh_path)
 
     def parts(self) -> list[str]:
-        """Returns the checkpoint's files, those of a fallback and an embedder too."""
-        others = [join_path(self.checkpoint, name) for name in _OTHER_FOLDERS]
-        return [path for folder in (self.checkpoint, *others) for path in list_parts(folder)]
+        """Returns the checkpoint's files, those of each question and of each other model too."""
+        names = dict.fromkeys([*self.old.questions, *self.questions])
+        folders = [self.checkpoint, *(question_folder(self.checkpoint, name) for name in names)]
+        folders += [join_path(folder, name) for folder in folders for name in _OTHER_FOLDERS]
+        return [path for folder in folders for path in list_parts(folder)]
 
     def sample_of_parts(self, left_out: Iterable[str]) -> list[str]:
         """Returns the names of some parts. The names are random, so the first are a sample."""

@@ -6,7 +6,7 @@ from beam_vllm._tasks import ModelSpec, TableOptions, positive_int, read_choices
 from beam_vllm.engines import Endpoint
 
 _GENERATING = ("chat", "completions")
-_NOT_FOR_A_STUDENT = ("image", "schema", "regex", "multi_label", "answers_per_row", "vote")
+NOT_FOR_A_STUDENT = ("image", "schema", "regex", "multi_label", "answers_per_row", "vote")
 
 
 def table_options(task: str, settings: TableSettings) -> TableOptions:
@@ -59,7 +59,7 @@ def check_student(task: str, settings: TableSettings) -> None:
     student, choices = setting("student"), settings.request_fields.get("choices")
     if task not in (*_GENERATING, "classify"):
         raise ConfigError(f"{student} cannot serve {set_to('task', task)}. Remove one of them.")
-    for name in _NOT_FOR_A_STUDENT:
+    for name in NOT_FOR_A_STUDENT:
         if settings.is_given(name):
             raise ConfigError(
                 f"{student} gives a row one label, by its text, so it cannot serve "

@@ -34,6 +34,7 @@ from beam_vllm._core import (
 )
 from beam_vllm._io import ANSWER_COLUMNS
 from beam_vllm._tables.question.settings import TableSettings
+from beam_vllm._tables.values.answer_form import value_in
 from beam_vllm._tables.values.schema_types import (
     arrow_type,
     conform,
@@ -228,7 +229,7 @@ class AnswerColumns:
         answer = columns.get("answer")
         if self.paths:
             fields = {
-                key: fitted(_at(answer, path), self.types[key], answer)
+                key: fitted(value_in(answer, path), self.types[key], answer)
                 for key, path in self.paths.items()
             }
         elif self.task == "program" and self._flatten and isinstance(answer, dict):
@@ -294,12 +295,6 @@ def fitted(value: Any, type_: pa.DataType, answer: Any) -> Any:
     except ValueError as error:
         message = f"The answer does not fit its column: {error}."
         raise RowFault("invalid_output", message, json.dumps(answer, ensure_ascii=False)) from None
-
-
-def _at(value: Any, path: Sequence[str]) -> Any:
-    for name in path:
-        value = value.get(name) if isinstance(value, dict) else None
-    return value
 
 
 def to_record(element: Any, *, keep_reply: bool = False) -> Record:

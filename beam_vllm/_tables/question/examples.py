@@ -38,6 +38,7 @@ from beam_vllm._tables.values.given_tables import (
     tables_in,
     without_leading_zeros,
 )
+from beam_vllm._tables.values.items import ExplodedList, GatheredTable
 
 _REMEMBERED_ROWS = 8192
 _GOLD_AFFIX = re.compile(r"(?i)^(gold|right|true|correct)[ _]|[ _](gold|right|true|correct)$")
@@ -56,6 +57,9 @@ class Examples:
     Args:
         input_columns: Those of the job's input, if they are known.
         flags: Those by which the input is read.
+        exploded: The list in the answers for which a table may have a row for each item.
+        are_shared: Whether the tables serve all of several questions, and so may have none of this
+            one's answers.
     """
 
     def __init__(
@@ -65,7 +69,11 @@ class Examples:
         form: AnswerForm,
         input_columns: Sequence[str],
         flags: ReadSettings | None,
+        *,
+        exploded: ExplodedList | None = None,
+        are_shared: bool = False,
     ) -> None:
+        self._are_shared = are_shared
         self.count, self._builder, self._form = settings.examples_per_row, builder, form
         self._question = settings.name
         self.items: list[Example] = []
@@ -75,7 +83,11 @@ class Examples:
         named = _names_in(settings.example_answer)
         for source in tables_in(settings.examples, setting("examples")):
             table = GivenTable(*source, builder.fields, named or [*form.names().values()], flags)
+            if exploded:
+                table = GatheredTable(table, exploded, input_columns or builder.fields)
             items = self._read(table, named, input_columns)
+            if settings.explode:  # Each of another question's items has this one's answer too.
+                items = [example for example, _ in itertools.groupby(items)]
             identities = np.fromiter((_identity(one.text) for one in items), np.int64)
             # Where two tables have the same text, the later one wins.
             stay = np.isin(self._identities, identities, invert=True)
@@ -90,6 +102,8 @@ class Examples:
         form, builder, rows, mark = self._form, self._builder, table.rows(), None
         if named:
             columns = _named_columns(named, table, form.paths)
+        elif self._are_shared and not _has_columns_of(form, table):
+            return []
         else:
             columns, others = _usual_columns(table, form, builder.fields, input_columns)
             advice = f"Or name the column of right answers with {setting('example_answer')}."
@@ -98,7 +112,9 @@ class Examples:
         items, problems, skipped = [], [], 0
         for row in rows:
             try:
-                answer = reader.read(row) if mark or reader.has_answer(row) else _NO_ANSWER
+                # Among several questions, empty cells are those of one that was not asked.
+                is_given = (mark and not self._are_shared) or reader.has_answer(row)
+                answer = reader.read(row) if is_given else _NO_ANSWER
                 answer = answer if answer is _NO_ANSWER else self._checked(answer, mark)
                 if answer is _NO_ANSWER or (mark and self._is_outvoted(answer, row)):
                     skipped += 1
@@ -111,6 +127,8 @@ class Examples:
                 message = message.removeprefix(f"{row.file}, line {row.line}: ")
                 problems.append(f"{table.place_of(row)}: {message}")
         refuse_rows(table.name, problems)
+        if self._are_shared:
+            return items
         if not items:
             raise ConfigError(
                 f"No row of {table.name} has an answer in {', '.join(columns.values())}."
@@ -156,7 +174,9 @@ class Examples:
     def chosen(self, item: JobRow) -> tuple[int, ...]:
         """Returns the places of a row's examples. The most alike is last, next to the row."""
         places = item.state(self._question).examples
-        return self._by_text(self._builder.likeness_text(item.row)) if places is None else places
+        if places is not None:
+            return places
+        return self._by_text(self._builder.likeness_text(self._builder.row_of(item)))
 
     def shown_only(self, item: JobRow, places: tuple[int, ...]) -> JobRow:
         """Returns the row, which is now shown the examples at these places."""
@@ -214,6 +234,11 @@ def _names_in(given: Any) -> Sequence[str]:
     if given is not None and not is_list:
         raise must_be("example_answer", "a column's name, or a list of them", given)
     return names or ()
+
+
+def _has_columns_of(form: AnswerForm, table: GivenTable) -> bool:
+    """Whether a table has an answer's columns under the names that an output gives them."""
+    return bool(form.columns_in(table.columns, form.names()))
 
 
 def _usual_columns(

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from beam_vllm._core import FIELD, JobRow, Json, RowFault, Spelling, is_too_long, set_to, to_json
+from beam_vllm._core import JobRow, Json, RowFault, Spelling, is_too_long, set_to, to_json
 from beam_vllm._io import ReadSettings
 from beam_vllm._steps import READ_BESIDE_PACKAGE, READ_BY_PROGRAM, Step, make_step
 from beam_vllm._tables.question.batch import BatchRequestBuilder
@@ -20,11 +20,14 @@ from beam_vllm._tables.question.checks import (
 )
 from beam_vllm._tables.question.columns import AnswerColumns, ModelRecorder
 from beam_vllm._tables.question.examples import Examples
+from beam_vllm._tables.question.needs import Needs
 from beam_vllm._tables.question.program_inputs import values_read_by
 from beam_vllm._tables.question.requests import RequestBuilder
 from beam_vllm._tables.question.row_programs import TableProgram, UserProgram
 from beam_vllm._tables.question.settings import TableSettings
+from beam_vllm._tables.question.several import GivenQuestion
 from beam_vllm._tables.values.answer_form import AnswerForm
+from beam_vllm._tables.values.items import ExplodedList
 from beam_vllm._tasks import ModelSpec, Task, read_choices
 
 
@@ -33,6 +36,7 @@ class Question:
 
     Args:
         model: The first one that is asked, whose task says what the answers are.
+        needs: What a row must have to be asked, which a job's only question leaves empty.
         builder: Makes a row's request, without examples.
         input_columns: Those of the job's input, if they are known.
         read_settings: Those of the input's files, which may serve the examples too.
@@ -41,6 +45,8 @@ class Question:
 
     Attributes:
         name: What a row's records for this question are kept by.
+        is_one_of_several: Whether it is among a job's `questions`.
+        exploded: The list in its answer that has a row for each item, if any.
         builder: Makes a row's request, with its examples.
         plain_builder: Makes it without them.
         options: What is added to a request that has a form. A batch file's get nothing.
@@ -49,7 +55,8 @@ class Question:
     def __init__(
         self,
         model: ModelSpec,
-        settings: TableSettings,
+        given: GivenQuestion,
+        needs: Needs,
         builder: RequestBuilder,
         spelling: Spelling,
         *,
@@ -58,8 +65,10 @@ class Question:
         batch: BatchRequestBuilder | None = None,
         output_format: str = "",
     ) -> None:
+        settings, self.needs, self.is_one_of_several = given.settings, needs, given.own is not None
         self.name, self.settings, self.is_batch = settings.name, settings, batch is not None
         options = table_options(model.task_class.name, settings)
+        options = options._replace(shares_text=self.is_one_of_several)
         task = model.task(settings.request_fields)
         self.options = None if batch else options
         self.form, self.builder, self.plain_builder = _form_of(task, settings), builder, builder
@@ -68,8 +77,14 @@ class Question:
             check_student(task.name, settings)
         if settings.examples is not None:
             check_examples(task.name, settings)
-            self.examples = Examples(settings, builder, self.form, input_columns, read_settings)
-            self.builder = builder.with_examples(self.examples.shown_to)
+            are_shared = given.own is not None and "examples" not in given.own
+            examples = Examples(
+                *(settings, builder, self.form, input_columns, read_settings),
+                exploded=self._exploded(),
+                are_shared=are_shared and settings.example_answer is None,
+            )
+            if examples.items:
+                self.examples, self.builder = examples, builder.with_examples(examples.shown_to)
 
         kind, schema = task.name, task.answer_schema()
         types: Json = {"sample": pa.int64()} if settings.answers_per_row else {}
@@ -101,6 +116,15 @@ class Question:
         types |= {"answered_by": pa.string()} if settings.student else {}
         self.columns = AnswerColumns(kind, schema, settings, types, spelling)
         self._keeps_arrays = output_format == "parquet" and not batch
+        self.exploded = self._exploded()
+
+    @property
+    def has_form(self) -> bool:
+        return not self.settings.request_fields.keys().isdisjoint(("schema", "regex", "choices"))
+
+    def _exploded(self) -> ExplodedList | None:
+        name = self.settings.explode
+        return ExplodedList.named(name, self.form) if name and self.settings.flatten else None
 
     def step_for(self, model: ModelSpec, answered_by: str, **fields: Any) -> Step:
         """Returns the step that puts this question to a model. `fields` are more of the step's."""
@@ -110,6 +134,7 @@ class Question:
             inference_args=self.settings.request_fields,
             gather_seconds=self.settings.gather_seconds,
             recorder=ModelRecorder(self.columns, answered_by, self._keeps_arrays),
+            question=self.name,
             **self._step_fields,
             **fields,
         )
@@ -140,11 +165,9 @@ class Question:
         self.columns.corrected(JobRow.of({}), dict(values))
         return values
 
-    def about_answers(self) -> Json:
-        """Returns what `evaluate` needs to know of the answers, as the job's record has it."""
-        field = FIELD + (self.settings.vote_on or "")
-        voted = field if field in self.columns.types else ""
-        return {"labels": self.form.labels_by_key(), "voted": voted}
+    def labels_by_key(self) -> dict[str, list[Any]]:
+        """Returns what each of its columns may hold, for those that have labels."""
+        return self.form.labels_by_key() | (self.exploded.labels_by_key() if self.exploded else {})
 
 
 def _form_of(task: Task, settings: TableSettings) -> AnswerForm:

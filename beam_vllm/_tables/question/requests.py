@@ -4,12 +4,13 @@ import copy
 import difflib
 import numbers
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from beam_vllm._core import (
     DECODE_ADVICE,
     LOG,
+    SCAN_MARK,
     ConfigError,
     JobRow,
     Json,
@@ -25,6 +26,7 @@ from beam_vllm._core import (
     set_to,
     setting,
 )
+from beam_vllm._tables.question.needs import EarlierAnswer
 from beam_vllm._tables.question.pictures import images_of, is_picture
 from beam_vllm._tables.question.settings import TableSettings
 from beam_vllm._tables.question.templates import BRACES_ADVICE, Template, row_fault
@@ -38,7 +40,7 @@ from beam_vllm._tables.values.cells import (
     why_lacking,
     without_nulls,
 )
-from beam_vllm._tasks import control_tokens
+from beam_vllm._tasks import control_tokens, joined
 
 _CHAT_TASKS = ("chat", "classify")
 _BETWEEN_EXAMPLES = "\n\n"
@@ -49,12 +51,27 @@ ExamplesFor = Callable[[JobRow], Sequence[tuple[Any, str]]]
 
 
 class RequestBuilder:
-    """Makes a row's request when it is called. `task` is the name of the handler's task."""
+    """Makes a row's request when it is called.
+
+    Args:
+        task: The name of the handler's task.
+        words: For one of several questions, a template that follows the prompt.
+        answers: The earlier answers that the templates name, by the fields that name them.
+
+    Attributes:
+        fields: The input's cells that the templates name.
+    """
 
     BETWEEN_CELLS = "\n\x1f"
     examples_for: ExamplesFor | None = None
 
-    def __init__(self, task: str, settings: TableSettings) -> None:
+    def __init__(
+        self,
+        task: str,
+        settings: TableSettings,
+        words: str | None = None,
+        answers: Mapping[str, EarlierAnswer] | None = None,
+    ) -> None:
         prompt, system, image = settings.prompt, settings.system, settings.image
         images = [image] if isinstance(image, str) else image or ()
         self._task, self._choices = task, settings.request_fields.get("choices")
@@ -63,14 +80,18 @@ class RequestBuilder:
         self._system = None if system is None else Template("system", system, marks_tags=marks_tags)
         self._images = [Template("image", text) for text in images]
         self._query = None if settings.query is None else Template("query", settings.query)
-        self._templates = [t for t in (self.prompt, self._system, *self._images, self._query) if t]
+        self._words = None if words is None else Template("prompt", words, marks_tags=marks_tags)
+        templates = (self.prompt, self._words, self._system, *self._images, self._query)
+        self._templates, self._answers = [one for one in templates if one], answers or {}
         self._text_templates = [t for t in self._templates if t not in self._images]
-        self.fields = [name for template in self._templates for name in template.fields]
+        self._all_fields = [name for template in self._templates for name in template.fields]
+        self.fields = [name for name in self._all_fields if name not in self._answers]
+        self._has_scans_read = settings.ocr_model is not None
         self._request_fields, self._seeds_of_a_sample = settings.request_fields, settings.vote or 1
         self.is_for_program = settings.program is not None
         self.takes_bytes = self.is_for_program or bool(images)  # Those may be a picture's.
         self.template_texts: Json = {
-            "prompt": prompt,
+            "prompt": prompt if words is None else _after(prompt or "", words),
             "system": system,
             "image": list(images),
             "query": settings.query,
@@ -80,7 +101,7 @@ class RequestBuilder:
         self._only_columns: set[str] | None = None  # None until columns have been checked.
         self._checks_each_row = True  # Until something else has ruled out a mistyped name.
         for template in self._templates:
-            if template is not self.prompt and task not in (
+            if template not in (self.prompt, self._words) and task not in (
                 ("rerank",) if template is self._query else _CHAT_TASKS
             ):
                 raise ConfigError(
@@ -94,7 +115,7 @@ class RequestBuilder:
                 f"{set_to('task', task)} needs a query to score the prompt against, as in "
                 f"{set_to('query', '{question}')}."
             )
-        if self.prompt and not self.fields:
+        if self.prompt and not self._all_fields:
             raise ConfigError(
                 f"{self.prompt.setting} names no column, so every row would be asked "
                 f"the same. Name one in braces, as in {set_to('prompt', 'Rate this: {review}')}. "
@@ -105,6 +126,13 @@ class RequestBuilder:
         builder = copy.copy(self)
         builder.examples_for = examples_for
         return builder
+
+    def row_of(self, item: JobRow) -> Row:
+        """Returns a row's cells, with the earlier answers that the templates name among them."""
+        if not self._answers:
+            return item.row
+        answers = {field: answer.value_for(item) for field, answer in self._answers.items()}
+        return item.row.with_cells(item.row | answers)
 
     def likeness_text(self, row: Row) -> str:
         """Returns what rows are compared by: the prompt's cells, without the template's words."""
@@ -126,22 +154,30 @@ class RequestBuilder:
 
     def example_cells(self, row: Row, answer_columns: Iterable[str]) -> Row:
         """Returns an example as a row of the input. With no template, its only column is asked."""
+        answers = {
+            field: row[columns[0]]
+            for field, answer in self._answers.items()
+            if (columns := columns_like(answer.column, row))
+        }
         if self.prompt:
-            return row
+            return row.with_cells(row | answers) if answers else row
         cells = {name: row[name] for name in row.keys() - {*answer_columns}}
         for name in sorted(self._only_columns or ()):
             if found := columns_like(name, cells) or ([*cells] if len(cells) == 1 else None):
-                return row.with_cells({name: cells[found[0]]})
-        return row.with_cells(cells)
+                return row.with_cells({name: cells[found[0]]} | answers)
+        return row.with_cells(cells | answers)
 
     def example_prompt(self, row: Row) -> Any:
         """Returns the text or the turns that ask about an example. Raises RowFault."""
         self._check_row(row)
         if (turns := self._conversation_in(row)) is not None:
             turns = [turn for turn in turns if turn.get("role") not in _INSTRUCTING_ROLES]
+            if self._words:
+                return self._with_words(turns, row)
             return turns[:-1] if turns and turns[-1].get("role") == "assistant" else turns
         if not isinstance(text := self._text_of(row), str):
             raise row_fault(row, "an example must be text, and not token ids")
+        text = self._with_words(text, row)
         # A conversation has one system turn, which is the row's own.
         is_in_system = self._system and self._system.fields
         return f"{self._system.render(row)}\n\n{text}" if self._system and is_in_system else text
@@ -150,7 +186,16 @@ class RequestBuilder:
         """Returns the fields whose cells become text in this row's prompt."""
         names = self.prompt.fields if self.prompt else [self._default_column(row)]
         names = [] if self._conversation_in(row) else names
-        return [*names, *(self._system.fields if self._system else ())]
+        names = [
+            *names,
+            *(name for one in (self._words, self._system) if one for name in one.fields),
+        ]
+        return [name for name in names if name not in self._answers]
+
+    def asked_in(self, item: JobRow, text: str) -> str:
+        """Returns the text of a row's prompt. `text` stands in for a missing template."""
+        row = self.row_of(item)
+        return str(self._with_words(self.prompt.render(row) if self.prompt else text, row))
 
     def question_fields(self, columns: Sequence[str]) -> list[str]:
         """Returns the cells that a request is made from, in an input with these columns."""
@@ -167,20 +212,23 @@ class RequestBuilder:
         own = ["choices"] if item.request and item.request.choices else []
         return [name for name in nested if has_field(item.row, name)] + own
 
-    def check(self, columns: Sequence[str], source: str | None = None) -> None:
+    def check(
+        self, columns: Sequence[str], source: str | None = None, *, knows_nested_fields: bool = True
+    ) -> None:
         """Raises unless the rows have the columns that are needed.
 
         `source` names rows that have been read, whose `columns` include the nested fields that were
-        found. Without it, the columns are those of a Beam schema.
+        found, if it `knows_nested_fields`. Without it, the columns are those of a Beam schema.
         """
         self._only_columns = self._only_columns or set()
         # A schema does not say what a map, a list or JSON text holds.
-        self._checks_each_row = source is None and any(map(parents_of, self.fields))
+        is_complete = source is not None and knows_nested_fields
+        self._checks_each_row = not is_complete and any(map(parents_of, self.fields))
         if self.is_for_program:
             return
         for template in self._templates:
-            for name in template.fields:
-                if source or not any(columns_like(parent, columns) for parent in parents_of(name)):
+            for name in (name for name in template.fields if name not in self._answers):
+                if is_complete or not any(columns_like(one, columns) for one in parents_of(name)):
                     _check_column(template.setting, name, columns, source)
             _warn_about_doubled_braces(template, columns)
         source = source or "the input"
@@ -209,6 +257,7 @@ class RequestBuilder:
 
     def check_blank_row(self, row: Row) -> None:
         """Raises if a template names a field that a Beam schema's nested rows lack."""
+        row = row.with_cells(row | dict.fromkeys(self._answers))
         if problem := self._lacking_field(row, "the rows lack"):
             raise ConfigError(problem)
 
@@ -221,7 +270,7 @@ class RequestBuilder:
         if isinstance(item.element, bytes) and not self.takes_bytes:
             raise row_fault(item.row, f"this row is bytes. {DECODE_ADVICE}")
         if self._checks_each_row:
-            self._check_row(item.row)
+            self._check_row(self.row_of(item))
         return self._request(item)
 
     def unchecked(self, item: JobRow) -> Request | None:
@@ -232,7 +281,7 @@ class RequestBuilder:
             return None
 
     def _request(self, item: JobRow) -> Request:
-        row = item.row
+        row = self.row_of(item)
         for name in self.fields if self.prompt else [*self.fields, self._default_column(row)]:
             cell = row.get(name)  # A workbook's may hold an error.
             if isinstance(cell, str) and (problem := getattr(cell, "problem", None)):
@@ -245,6 +294,8 @@ class RequestBuilder:
             prompt = self._text_of(row)
         elif self._task == "chat" and (tools := as_list(row.get("tools"))):
             params["tools"] = without_nulls(tools, depth=64)
+        if self._words:
+            prompt = self._with_words(prompt, row)
         if self._query:
             if self._query.is_empty_for(row):
                 raise row_fault(row, f"every cell that {self._query.setting} names is empty")
@@ -269,8 +320,21 @@ class RequestBuilder:
     def with_prompt(self, text: str, item: JobRow) -> Request:
         """Returns a request with the row's system prompt and images, but another text."""
         has_more = self._system or self._images
-        prompt = self._with_system_and_images(text, item.row) if has_more else text
+        prompt = self._with_system_and_images(text, self.row_of(item)) if has_more else text
         return changed(item.request, prompt=prompt)
+
+    def _with_words(self, prompt: Any, row: Row) -> Any:
+        """Returns a text or a conversation with the question's own words after it."""
+        if not self._words:
+            return prompt
+        words = self._words.render(row)
+        if isinstance(prompt, str):
+            return _after(prompt, words)
+        if not (prompt and isinstance(prompt[-1], dict)):
+            raise row_fault(row, "a question can follow only a text or messages")
+        if prompt[-1].get("role") == "user":
+            return [*prompt[:-1], joined(prompt[-1], prompt[-1].get("content") or "", words)]
+        return [*prompt, {"role": "user", "content": words}]
 
     def _after_examples(self, prompt: Any, examples: Sequence[tuple[Any, str]], row: Row) -> Any:
         """Returns the prompt after its examples, which are earlier turns or paragraphs."""
@@ -321,6 +385,9 @@ class RequestBuilder:
 
     def _unread_page(self, row: Row) -> str | None:
         """Says so if the model would be asked about a scanned page without seeing it."""
+        text = dict.get(row, "text")
+        if type(text) is str and not self._has_scans_read and SCAN_MARK.search(text):
+            return f"this document has scanned pages. To read them, set {setting('ocr_model')}."
         is_unseen = "image" in row and not self._images and is_picture(row["image"])
         if is_unseen and row.get("text") == "" and columns_like("text", self.fields):
             return (
@@ -331,15 +398,16 @@ class RequestBuilder:
 
     def _fields_of(self, row: Row) -> list[str]:
         """Returns the cells that the templates name, or that stand in for a missing template."""
-        return self.fields if self.prompt else [self._default_column(row), *self.fields]
+        fields = self._all_fields
+        return fields if self.prompt else [self._default_column(row), *fields]
 
     def _default_column(self, row: Row) -> str:
         if _is_filled(row.get("messages")) and not _is_filled(row.get("prompt")):
             return "messages"
         only = self._only_columns
-        return (
-            next(iter(row)) if len(row) == 1 and (only is None or row.keys() <= only) else "prompt"
-        )
+        names = row.keys() - self._answers.keys() if self._answers else row.keys()
+        is_alone = len(names) == 1 and (only is None or names <= only)
+        return next(iter(names)) if is_alone else "prompt"
 
     def _sole_field(self, row: Row) -> str | None:
         return self.prompt.sole_field if self.prompt else self._default_column(row)
@@ -392,6 +460,10 @@ class RequestBuilder:
         if first_role in _INSTRUCTING_ROLES or not system.strip():
             return messages
         return [{"role": "system", "content": system}, *messages]
+
+
+def _after(text: str, words: str) -> str:
+    return f"{text}\n\n{words}"
 
 
 def _turns(prompt: Any) -> Any:

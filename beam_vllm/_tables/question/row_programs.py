@@ -220,9 +220,8 @@ class _LongRow:
         except _TooLong:
             name, text = max(self._texts().items(), key=lambda cell: len(cell[1]))
         answers = await self._answer_pieces(name, text)
-        prompt = self._builder.prompt
         listed = {name: "[the text]"}
-        request = prompt.render(self._with(listed).row) if prompt else "[the text]"
+        request = self._builder.asked_in(self._with(listed), "[the text]")
         joined = await self._join(answers, combine, listed | {"request": request})
         return joined, len(answers)
 
@@ -322,9 +321,8 @@ class _LongRow:
         if len(answers) == 1:
             return answers[0]
         listed = "\n\n".join(f"{n}. {answer.text.strip()}" for n, answer in enumerate(answers, 1))
-        request = self._builder.with_prompt(
-            combine.render(self._with(cells | {"answers": listed}).row), self._with(cells)
-        )
+        row = self._builder.row_of(self._with(cells | {"answers": listed}))
+        request = self._builder.with_prompt(combine.render(row), self._with(cells))
         try:
             await self._check_fit(request)
             return await self._whole_answer(request)

@@ -26,12 +26,12 @@ from beam_vllm._core import (
 from beam_vllm._tasks import AnyOf, ModelLike, positive_int, read_choices
 
 IN_A_FILE = re.compile(r"[^{].*\.py:\w+")
-_NOT_BESIDE_A_PROGRAM = (
+NOT_BESIDE_A_PROGRAM = (
     *("prompt", "system", "image", "query", "schema", "regex", "choices"),
     *("reask", "vote", "too_long", "confidence", "examples", "student"),
 )
 # A setting, and another without which it has no effect.
-_NEEDS = {
+NEEDS = {
     "vote_on": "vote",
     "multi_label": "choices",
     "example_answer": "examples",
@@ -55,6 +55,7 @@ class TableKeywords(TypedDict, total=False):
     """
 
     prompt: str | None
+    questions: Mapping[str, Mapping[str, Any]] | None
     system: str | None
     image: str | Sequence[str] | None
     query: str | None
@@ -74,6 +75,8 @@ class TableKeywords(TypedDict, total=False):
     answer_column: str | None
     answers_per_row: int | None
     flatten: bool | None
+    explode: str | None
+    ocr_model: ModelLike | None
     space_before_choice: bool | None
     reask: int | None
     vote: int | None
@@ -96,6 +99,9 @@ class TableSettings:
     prompt: str | None = _setting(
         None, "TEMPLATE", 'A template such as "Rate this: {review}". By default, the prompt or '
         "messages column, or the only column.")
+    questions: Mapping[str, Mapping[str, Any]] | None = _setting(
+        None, None, "Several questions about the prompt, by the names of their columns. Each has "
+        "settings of its own, and may have a model, a fallback and a when.")
     system: str | None = _setting(None, "TEMPLATE", "A template for the system prompt.")
     image: str | Sequence[str] | None = _setting(
         None, "TEMPLATE", 'A template for an image, such as "photos/{name}.jpg", or several.')
@@ -133,6 +139,10 @@ class TableSettings:
     answers_per_row: int | None = _setting(
         None, "N", "Give this many rows for each row, one for each sample.")
     flatten: bool = _setting(True, "", "Give each field of the schema a column of its own.")
+    explode: str | None = _setting(
+        None, "FIELD", "Give a row for each item of this list, with the item's fields as columns.")
+    ocr_model: Any = _setting(
+        None, "MODEL", "A vision model that first writes out the scanned pages of documents.")
     space_before_choice: bool = _setting(
         True, "", "For select, put a space between the prompt and a choice that has none.")
     reask: int | None = _setting(
@@ -180,11 +190,15 @@ class TableSettings:
     def __post_init__(self) -> None:
         if not isinstance(self.inference_args, Mapping | None):
             raise must_be("inference_args", "a dict", self.inference_args)
+        if self.explode is not None and not (isinstance(self.explode, str) and self.explode):
+            raise must_be("explode", "the name of a list in the schema", self.explode)
+        if self.questions is not None:
+            return  # The others are only defaults, and are checked in each question.
         if self.too_long not in _TOO_LONG_MODES:
             raise must_be("too_long", f"one of {', '.join(_TOO_LONG_MODES)}", self.too_long)
         if self.combine_prompt is not None and self.too_long != "split":
             raise ConfigError(f"{setting('combine_prompt')} needs {set_to('too_long', 'split')}.")
-        for name, needed in _NEEDS.items():
+        for name, needed in NEEDS.items():
             if self.is_given(name) and not self.is_given(needed):
                 raise ConfigError(f"{setting(name)} needs {setting(needed)}.")
         if self.vote_on and self.multi_label:
@@ -213,7 +227,7 @@ class TableSettings:
         least = self.min_confidence
         if least is not None and not (isinstance(least, int | float) and 0 <= least <= 1):
             raise must_be("min_confidence", "from 0 to 1", least)
-        for name in _NOT_BESIDE_A_PROGRAM if self.program is not None else ():
+        for name in NOT_BESIDE_A_PROGRAM if self.program is not None else ():
             if self.is_given(name):
                 raise ConfigError(
                     f"{setting(name)} has no effect beside {setting('program')}, which makes its "

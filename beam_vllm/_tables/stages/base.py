@@ -26,9 +26,11 @@ class Stage:
     keeps nothing from one row to the next.
 
     Attributes:
-        name: Names the stage in messages and in a pipeline. No two in a plan have the same.
+        name: Names the stage in messages and in a pipeline. No two of a question have the same.
+        scope: Follows the name in a job with several questions, to tell their stages apart.
         question: The name of the question that it works on.
         step: The model that it needs, if any, with what that model is asked.
+        beside: More steps with that same model, which ask about each row together with it.
         asks: Whether the model is asked about each row that the stage takes.
         answers: Whether that model answers the question itself.
         may_settle: Whether it may spare later models a row.
@@ -41,7 +43,9 @@ class Stage:
     """
 
     name: str
+    scope = ""
     step: Step | None = None
+    beside: Sequence[Step] = ()
     asks = answers = reads_input = needs_sample = False
     may_settle = True
     batch_size = rows_for_each = 1
@@ -49,6 +53,21 @@ class Stage:
 
     def __init__(self, question: str) -> None:
         self.question = question
+
+    @property
+    def id(self) -> str:
+        """No two stages of a plan have the same."""
+        return self.name + self.scope
+
+    @property
+    def turn(self) -> str:
+        """Is the same for stages that can use their model together, and empty without a model."""
+        return self.step.model.server if self.step else ""
+
+    @property
+    def members(self) -> Sequence["Stage"]:
+        """The stages whose work it does, which for most is only itself."""
+        return (self,)
 
     def takes(self, item: JobRow) -> bool:
         return item.is_open(self.question)

@@ -16,11 +16,11 @@ class SkipCorrected(Stage):
 
     def __init__(self, question: str, corrections: Corrections) -> None:
         super().__init__(question)
-        self._positions = corrections.whole
+        self._corrections = corrections
 
     def process(self, items: Sequence[JobRow], prepared: Any, passes: Passes) -> Iterator[JobRow]:
         for item in items:
-            is_corrected = item.row.position in self._positions
+            is_corrected = self._corrections.settles(item)
             yield item.updated(self.question, is_settled=True) if is_corrected else item
 
 
@@ -34,7 +34,8 @@ class ApplyCorrections(Stage):
         self._corrections = corrections
 
     def takes(self, item: JobRow) -> bool:
-        return self._corrections.is_about(item.row.position)
+        is_asked = not (item.unreadable or item.state(self.question).is_skipped)
+        return is_asked and self._corrections.is_about(item)
 
     def process(self, items: Sequence[JobRow], prepared: Any, passes: Passes) -> Iterator[JobRow]:
         for item in items:

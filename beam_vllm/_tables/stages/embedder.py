@@ -61,7 +61,7 @@ class Embed(Stage):
 
     def _with_examples(self, item: JobRow, vector: np.ndarray, example_vectors: Any) -> JobRow:
         if examples := self._examples:
-            text = self._builder.likeness_text(item.row)
+            text = self._builder.likeness_text(self._builder.row_of(item))
             places = examples.places_for(text, lambda: example_vectors @ vector)
             item = examples.shown_only(item, places)
         return item.updated(
@@ -94,7 +94,7 @@ def _projection(size: int) -> np.ndarray:
 
 
 def _text_to_embed(builder: RequestBuilder, given: JobRow | str) -> str:
-    text = given if isinstance(given, str) else builder.likeness_text(given.row)
+    text = given if isinstance(given, str) else builder.likeness_text(builder.row_of(given))
     return text.replace(RequestBuilder.BETWEEN_CELLS, "\n")[:_LONGEST_TEXT]
 
 

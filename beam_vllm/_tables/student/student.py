@@ -82,7 +82,7 @@ class Student:
             self._builder(item)
         except RowFault:
             return None
-        text = self._builder.likeness_text(item.row)
+        text = self._builder.likeness_text(self._builder.row_of(item))
         # The student learns the examples' answers, and no row may be helped by its own.
         if self._examples and self._examples.has(text):
             return None

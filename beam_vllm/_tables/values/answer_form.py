@@ -33,6 +33,7 @@ from beam_vllm._tasks import Constraint, as_the_model_writes, misfit
 
 # The names that lead to a field. The path of the whole answer is empty.
 Path = tuple[str, ...]
+_DEFINITIONS = ("$defs", "definitions")
 _WITHOUT_ZONE = re.compile(r"[\d-]+T[\d:.]+")
 
 
@@ -74,11 +75,11 @@ class AnswerForm:
     def labels_by_key(self) -> dict[str, list[Any]]:
         """Returns the labels of each answer column that has any, by the column's key."""
         types = ((path, self._types[path]) for path in self.paths)
-        return {_key(path): list(type_.labels) for path, type_ in types if type_.labels}
+        return {key_of(path): list(type_.labels) for path, type_ in types if type_.labels}
 
     def names(self, taken: Iterable[str] = (), *, is_prefixed: bool = True) -> dict[Path, str]:
         """Returns the output's column for each field and for the whole answer."""
-        keys = {path: _key(path) for path in self._types}
+        keys = {path: key_of(path) for path in self._types}
         free = free_names(keys.values(), taken, self.answer_column if is_prefixed else "")
         return {path: free[key] for path, key in keys.items()}
 
@@ -187,6 +188,26 @@ class AnswerForm:
             return as_the_model_writes(answer, self._constraint.value)
         return to_text(answer)
 
+    def item_at(self, path: Path, value: Any) -> Any:
+        """Reads what a person typed as a field's value, or as one item if that is a list.
+
+        Raises ValueError if no answer could have it there.
+        """
+        type_ = self._types.get(path, ValueType())._replace(is_list=False)
+        if self.schema and path in self._types and path not in self.paths:
+            raise ValueError(f"it has fields. Name one, as in {self.names()[self.paths[0]]}.")
+        if is_blank(value) and type_.labels and not self.schema:
+            raise ValueError("its answer is always one of the labels.")
+        return read_value(value, type_, ColumnSurvey())
+
+    def item_form(self, path: Path) -> "AnswerForm | None":
+        """Returns the form of the items of a field, or None unless that field is a list."""
+        if not (self.schema and self._parts[path].get("type") == "array"):
+            return None
+        shared = {name: self.schema[name] for name in _DEFINITIONS if name in self.schema}
+        schema = without_null(self._parts[path].get("items"), self.schema) | shared
+        return AnswerForm(schema or {"description": "Any value."}, (), None, "")
+
     def value_at(self, path: Path, cell: Any, column: ColumnSurvey, *, is_exact: bool) -> Any:
         """Reads one field's cell. Unless `is_exact`, a line of text loses its stray spaces."""
         if (type_ := self._types.get(path)) is None:  # A program's field has no known type.
@@ -244,6 +265,13 @@ class AnswerReader:
         return self._form.completed(values[()]) if self._is_exact else values[()]
 
 
+def value_in(answer: Any, path: Sequence[str]) -> Any:
+    """Returns the value at a path within an answer, or None if it has none there."""
+    for name in path:
+        answer = answer.get(name) if isinstance(answer, dict) else None
+    return answer
+
+
 def nested(values: Mapping[Path, Any]) -> Json:
     """Returns the record that has these values at these paths."""
     answer: Json = {}
@@ -280,7 +308,8 @@ def _typed_like(cell: Any, own: Any) -> Any:
     return cell
 
 
-def _key(path: Path) -> str:
+def key_of(path: Path) -> str:
+    """Returns the key of the column for the value at a path."""
     return FIELD + ".".join(path) if path else "answer"
 
 

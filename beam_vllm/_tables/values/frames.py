@@ -17,6 +17,7 @@ from beam_vllm._core import (
     Row,
     brief,
     setting,
+    split_key,
     to_text,
 )
 from beam_vllm._io import Stats, widen_floats, with_errors
@@ -114,7 +115,7 @@ def with_answers(rows: Any, records: list[Record], stats: Stats, count: int, abo
     dtypes = {pa.int64(): "Int64", pa.float64(): "float64", pa.bool_(): "boolean"}
     for key, name in names.items():
         cells = [added.get(key) for added in columns]
-        is_untyped = key.startswith(FIELD) and key not in types
+        is_untyped = split_key(key)[1].startswith(FIELD) and key not in types
         type_ = _arrow(cells, None).type if is_untyped else types.get(key)
         if is_polars:
             result = result.with_columns(library.Series(name, _arrow(cells, type_)))

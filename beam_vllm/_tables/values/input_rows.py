@@ -18,6 +18,7 @@ class InputRows:
         is_whole: Whether these are all the rows, and not a sample or the first few.
         read_settings: Those of the input's files, which may serve the job's other tables too.
         rows_for_each: How many of these rows each row of the input has become.
+        changed_columns: Those whose cells the job changes, so that an output's match no row.
     """
 
     read: Callable[[], Iterable[JobRow]]
@@ -26,6 +27,7 @@ class InputRows:
     is_whole: bool
     read_settings: ReadSettings | None
     rows_for_each: int = 1
+    changed_columns: Sequence[str] = ()
 
     def __iter__(self) -> Iterator[JobRow]:
         return (item for item in self.read() if not item.unreadable)

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from beam_vllm._core import InputError, is_pdf, open_image, open_pdf
-from beam_vllm._io._documents import USE_PAGES, marks
+from beam_vllm._core import InputError, checksum_of, is_pdf, open_image, open_pdf
+from beam_vllm._core import Page as PagePicture
+from beam_vllm._io._documents import READ_SCANS, marks
 from beam_vllm._io._documents.pdf.annotations import annotations_of
 from beam_vllm._io._documents.pdf.characters import characters_of, hide, share_of_garbage
 from beam_vllm._io._documents.pdf.drawing import Drawing, drawing_of
@@ -36,8 +37,19 @@ def whole_text(data: bytes) -> str:
     for problem in ("is a scan", "has text that cannot be decoded"):
         if numbers := [str(n) for n, (_, own) in enumerate(pages, 1) if own == problem]:
             others = f", like {len(numbers) - 1:,} more" if numbers[1:] else ""
-            raise InputError(f"page {numbers[0]} {problem}{others}; {USE_PAGES}")
+            raise InputError(f"page {numbers[0]} {problem}{others}; {READ_SCANS}")
     return "\n\n".join(text for text, _ in pages if text)
+
+
+def text_with_scans(data: bytes, size: int) -> str:
+    """Returns the text of a PDF or an image file, with a mark for each page that must be seen."""
+    pages = _pages(data) if is_pdf(data) else [("", "is a picture")] * len(page_texts(data))
+    checksum = checksum_of(data)
+    texts = (
+        PagePicture("", number, size, checksum).mark if problem else text
+        for number, (text, problem) in enumerate(pages, 1)
+    )
+    return "\n\n".join(filter(None, texts))
 
 
 def page_texts(data: bytes) -> list[str]:
