@@ -49,13 +49,13 @@ class Meter:
     def start(self) -> None:
         with self._lock:
             if not self._began:
-                self._at_start = self._engine_totals() | {"own_cpu_s": time.process_time()}
+                self._at_start = self.engine_totals() | {"own_cpu_s": time.process_time()}
                 self._began = time.perf_counter()
 
     def stop(self) -> None:
         """For a contender whose answers are counted afterwards."""
         self._ended = time.perf_counter()
-        self._at_stop = {"own_cpu_s": time.process_time()} | self._engine_totals()
+        self._at_stop = {"own_cpu_s": time.process_time()} | self.engine_totals()
 
     def row_in(self) -> None:
         if not self._began:
@@ -73,7 +73,7 @@ class Meter:
             if self.rows % 5000 == 0:
                 self._most_files = max(self._most_files, psutil.Process().num_fds())
 
-    def _engine_totals(self) -> dict[str, float]:
+    def engine_totals(self) -> dict[str, float]:
         """The engine is whatever this process has started, or a watched server's supervisor."""
         roots = [psutil.Process()]
         for process in psutil.process_iter(["cmdline"]):
@@ -94,7 +94,7 @@ class Meter:
 
     def reading(self) -> dict[str, Any]:
         seconds = self._ended - self._began
-        totals = self._at_stop or {"own_cpu_s": time.process_time()} | self._engine_totals()
+        totals = self._at_stop or {"own_cpu_s": time.process_time()} | self.engine_totals()
         used = {name: total - self._at_start[name] for name, total in totals.items()}
         percentiles = statistics.quantiles(self.latencies, n=100) if self.latencies else None
         # getrusage's peak would include that of the process that started this one.

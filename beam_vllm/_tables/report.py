@@ -195,7 +195,7 @@ def _summary(plan: Plan, details: Json, work: Work, counters: Counts) -> Iterato
     for step in (stage.step for stage in plan.stages if isinstance(stage, ReadScans)):
         own = _counts_of([step], work)
         yield (
-            f"Scans:    {model_name(step)} wrote out the pages of {own['rows'] - failed_rows(own):,} "
+            f"Scans:    {model_name(step)} wrote out {own['rows'] - failed_rows(own):,} "
             f"documents, with {own['prompt_tokens']:,} + {own['completion_tokens']:,} new tokens"
         )
     steps = plan.answering_steps()

@@ -109,3 +109,11 @@ def test_the_examples_job_file_runs_from_another_folder(model, tmp_path, monkeyp
     report = run_job(path, sample=8, output="teams.jsonl")
     assert report.labels["answer"] == collections.Counter(row["answer"] for row in rows)
     assert "8 from the checkpoint" in str(report)
+
+
+def test_the_example_with_several_questions_asks_each_where_it_applies(model, tmp_path):
+    path, output = ROOT / "examples" / "questions.yaml", tmp_path / "sorted.jsonl"
+    assert run_job(path, sample=6, output=output).answered == 6
+    for row in read_jsonl(output):
+        assert row["urgent"] in ("yes", "no") and row["reply"] and 0 < row["topic_confidence"] <= 1
+        assert (row["refund"] is not None) == (row["topic"] == "billing")

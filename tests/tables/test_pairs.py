@@ -14,16 +14,20 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import beam_vllm
 from beam_vllm import ConfigError
+from beam_vllm._io import ReadSettings, read_file
 from tests.http_server import Reply, Server, answer, error
 from tests.support import write_jsonl
 
 SCHEMA = {"type": "object", "properties": {"word": {"enum": ["yes", "no"]}}, "required": ["word"]}
+SCHEMA["properties"]["tags"] = {"type": "array", "items": {"type": "string"}}
 LABELS = {"choices": ["yes", "no"]}
 EXAMPLES = [
     {"prompt": f"an example of {word} {n}", "answer": word, "word": word, "gold": word}
+    | {"mood": word, "mood_word": word}
     for n, word in enumerate(["yes", "no"] * 3)
 ]
 CORRECTED = 1
@@ -36,6 +40,12 @@ async def program(row, ask):
 
 # The settings whose type does not say what a sound value is, each with the others that it needs.
 VALUES = {
+    "questions": [
+        {"questions": {"mood": {}, "some": {"when": {"id": [0, 1]}}}},
+        {"questions": {"mood": {}, "some": {"system": "After {mood}", "regex": "yes|no"}}},
+    ],
+    "explode": {"explode": "tags", "schema": SCHEMA},
+    "ocr_model": {"ocr_model": "eyes"},
     "image": {"image": "{picture}"},
     "query": {"query": "Is it {id}?", "task": "rerank"},
     "schema": {"schema": SCHEMA},
@@ -64,7 +74,7 @@ def values_of(parameter):
     """Gives the keys of each job that tries this setting."""
     name, kinds = parameter.name, typing.get_args(parameter.annotation) or [parameter.annotation]
     if name in VALUES:
-        return [VALUES[name]]
+        return VALUES[name] if isinstance(VALUES[name], list) else [VALUES[name]]
     if typing.get_origin(parameter.annotation) is typing.Literal:
         return [{name: value} for value in kinds if value != parameter.default]
     usual = {bool: not parameter.default, int: 2, float: 0.75, str: "Say {prompt}"}
@@ -89,7 +99,12 @@ def rows_for(job):
     texts.append("long " * 200 + "yes")
     if job.get("student"):  # It stands back from a small table.
         texts += [f"row {n} says {'yes' if n % 3 else 'no'}" for n in range(900)]
-    return [{"id": n, "prompt": text, "picture": PICTURE} for n, text in enumerate(texts)]
+    rows = [{"id": n, "prompt": text, "picture": PICTURE} for n, text in enumerate(texts)]
+    if "ocr_model" in job:
+        Image.new("RGB", (64, 64)).save("scan.png")
+        (scan,) = read_file("scan.png", ReadSettings("document", keep_scans=True))
+        rows = [row | scan | ({"text": "Typed"} if row["id"] else {}) for row in rows]
+    return rows
 
 
 class Model(Server):
@@ -113,7 +128,9 @@ class Model(Server):
             return error(400, "The prompt is too long.")
         if "hard" in text and is_small:
             return error(400)
-        said = in_form(["yes", *re.findall(r"\b(?:yes|no)\b", text)][-1], self.job)
+        said = ["yes", *re.findall(r"\b(?:yes|no)\b", text)][-1]
+        if body["model"] != "eyes" and "regex" not in body.get("structured_outputs", {}):
+            said = in_form(said, self.job)
         said = json.dumps(said) if not isinstance(said, str) else said
         chance = 0.25 if "unsure" in text and is_small else 0.99
         scored = {"content": [{"token": said, "logprob": math.log(chance)}]}
@@ -123,7 +140,13 @@ class Model(Server):
 
 
 def in_form(word, job):
-    return {"word": word} if "schema" in job else [word] if job.get("multi_label") else word
+    return (
+        {"word": word, "tags": [word]}
+        if "schema" in job
+        else [word]
+        if job.get("multi_label")
+        else word
+    )
 
 
 def job_of(first, second):
@@ -132,6 +155,8 @@ def job_of(first, second):
     if "corrections" in job:
         value = "yes" if "schema" in job else in_form("yes", job)
         name = "word" if "schema" in job else job.get("answer_column", "answer")
+        if "questions" in job:
+            name = "mood_word" if "schema" in job else "mood"
         job["corrections"] = [{"id": CORRECTED, name: value}]
     if "vote_on" in job and "schema" in job:
         job["vote_on"] = "word"
@@ -154,8 +179,14 @@ def check_table(table, rows, job):
     copies = job.get("answers_per_row", 1)
     assert [row["id"] for row in table] == [row["id"] for row in rows for _ in range(copies)]
     prefix = f"{job['answer_column']}_" if "answer_column" in job else ""
+    errors, prefix = prefix, "mood_" if "questions" in job else prefix
+    if "ocr_model" in job:
+        assert [row["text"] for row in table[::copies]][:2] == ["yes", "Typed"]
     for row in table:
-        text, kind = row["prompt"], row[f"{prefix}error_kind"]
+        text, kind = row["prompt"], row[f"{errors}error_kind"]
+        if "questions" in job and "when" in job["questions"]["some"]:
+            has_some = any(cell is not None for name, cell in row.items() if "some" in name)
+            assert has_some == (row["id"] < 2)
         if "query" in job:
             assert row[f"{prefix}score"] == (text.count("yes") / 2 if text else None)
         elif row.get(f"{prefix}answered_by") == "student":
@@ -212,4 +243,5 @@ def try_pair(first, second, model, number):
 def is_named(keys, refusal):
     """Whether a message names a setting, or one of those that it needs."""
     names = [*keys, *keys.get("inference_args", ()), *["handler"] * ("task" in keys)]
+    names += ["question"] * ("questions" in keys)
     return any(re.search(rf"\b{name}\b", str(refusal)) for name in names)

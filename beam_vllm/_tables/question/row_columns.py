@@ -1,5 +1,6 @@
 """The columns that a whole job adds to a row: those of all its questions, joined."""
 
+import collections
 from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
@@ -133,7 +134,10 @@ def _with_problems(record: Record, parts: Mapping[str, Record]) -> Record:
     problems.sort(key=lambda one: one[1].kind == "unsure")
     first = problems[0][1]
     place = f"{first.file}, line {first.line}: "
-    messages = (f"{name}: {one.message.removeprefix(place).rstrip('.')}." for name, one in problems)
+    names = collections.defaultdict(list)  # An empty text fails all its questions alike.
+    for name, problem in problems:
+        names[problem.message.removeprefix(place).rstrip(".")].append(name)
+    messages = (f"{', '.join(own)}: {message}." for message, own in names.items())
     return record._replace(
         status="unsure" if first.kind == "unsure" else "failed",
         problem=first._replace(message=" ".join(messages)),
