@@ -35,3 +35,4 @@ from beam_vllm._tasks.task import (
     digest,
     encode,
 )
+from beam_vllm._tasks.text import LOOPS

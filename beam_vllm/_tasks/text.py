@@ -37,7 +37,7 @@ _SAMPLING = frozenset({"temperature", "top_p", "top_k", "min_p", "best_of", "use
 _COMPLETION_TOKENS, _TABLE_COMPLETION_TOKENS = 16, 256
 # Every period up to 64 tokens has a multiple in this range, so a loop ends after 660 to 1,280
 # tokens, and a table's rule or a row of zeros is too short to count.
-_LOOPS = {"min_pattern_size": 33, "max_pattern_size": 64, "min_count": 20}
+LOOPS = {"min_pattern_size": 33, "max_pattern_size": 64, "min_count": 20}
 _OWN_ENDING = frozenset(
     {"max_tokens", "min_tokens", "ignore_eos", "repetition_detection", "use_beam_search"}
 )
@@ -153,7 +153,7 @@ class TextTask(Task):
             changes.append("max_tokens")
         can_loop = (may_think or not is_label) and not _OWN_ENDING & (given | fields).keys()
         if can_loop and self._engine.takes(self.route, "repetition_detection"):
-            fields["repetition_detection"] = _LOOPS
+            fields["repetition_detection"] = LOOPS
         return changes
 
     def _may_think(self, given: Json, constraint: constraints.Constraint | None) -> bool:
@@ -217,7 +217,7 @@ class TextTask(Task):
             raise RowFault(
                 "invalid_output", "The server's content filter stopped the answer.", text
             )
-        if reason == "repetition" and (request.fields or {}).get("repetition_detection") == _LOOPS:
+        if reason == "repetition" and (request.fields or {}).get("repetition_detection") == LOOPS:
             fault = RowFault(
                 "invalid_output",
                 "The model kept repeating itself, and was stopped. Try a "

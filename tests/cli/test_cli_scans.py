@@ -120,11 +120,17 @@ def test_a_page_with_no_text_leaves_a_mark_and_a_document_with_none_fails(run, p
 def test_doclings_markup_becomes_text(run, pages):
     tags = (
         "<doctag><text><loc_1><loc_2>Shop & Co, 1 < 2</text>\n<otsl><loc_3><ched>Item<ched>RM<nl>"
-        "<fcel>Tea<ecel><nl></otsl></doctag>"
+        "<fcel>Tea<ecel><nl></otsl>"
+        "<text><loc_1><loc_50><loc_90><loc_60>Jam</text><text><loc_1><loc_61><loc_90><loc_70>Bun</text>"
+        "<text><loc_300><loc_51><loc_350><loc_61>3.50</text>"
+        "<picture><loc_1><loc_80><loc_90><loc_99><logo></picture></doctag>"
     )
     pages["400x200"] = lambda request: answer(request, tags)
     run("--input letters/b.jpg --prompt {text} --ocr_model granite-docling")
-    assert read_jsonl("out.jsonl")[0]["text"] == "Shop & Co, 1 < 2\nItem | RM\nTea |"
+    assert (
+        read_jsonl("out.jsonl")[0]["text"]
+        == "Shop & Co, 1 < 2\nItem | RM\nTea |\nJam | 3.50\nBun\n[Picture]"
+    )
 
 
 def test_a_marked_copy_corrects_a_scans_row(run):

@@ -191,16 +191,19 @@ class Workspace:
             remove_file(path)
         remove_file(self._fresh_path)
 
-    def parts(self) -> list[str]:
-        """Returns the checkpoint's files, those of each question and of each other model too."""
-        names = dict.fromkeys([*self.old.questions, *self.questions])
+    def parts(self, questions: Iterable[str] | None = None) -> list[str]:
+        """Returns the checkpoint's files, those of its other models and of these questions too.
+
+        By default the questions are those of this run and of the last one.
+        """
+        names = {*self.old.questions, *self.questions} if questions is None else questions
         folders = [self.checkpoint, *(question_folder(self.checkpoint, name) for name in names)]
         folders += [join_path(folder, name) for folder in folders for name in _OTHER_FOLDERS]
         return [path for folder in folders for path in list_parts(folder)]
 
     def sample_of_parts(self, left_out: Iterable[str]) -> list[str]:
         """Returns the names of some parts. The names are random, so the first are a sample."""
-        names = sorted(map(os.path.basename, set(self.parts()) - set(left_out)))
+        names = sorted(map(os.path.basename, set(self.parts(self.questions)) - set(left_out)))
         return names[:_PARTS_RECORDED]
 
     def has_old_answers_saved(self) -> bool:

@@ -14,29 +14,23 @@ from beam_vllm._core import (
     Json,
     Page,
     Request,
+    Route,
     Row,
     RowFault,
     setting,
 )
 from beam_vllm._steps import MOST_CALLS, Ask, CallError, Step, make_step
 from beam_vllm._tables.question.templates import row_fault
+from beam_vllm._tables.stages import doctags
 from beam_vllm._tables.stages.base import Stage
-from beam_vllm._tasks import ModelSpec
+from beam_vllm._tasks import LOOPS, ModelSpec
 
+_ROUTE: Route = "chat/completions"
 _MOST_TOKENS = 6000  # A dense page takes about 2,000. A model that is stuck would never end.
-# At temperature 0 a model may repeat one line for ever, so such a page is tried again with more.
-_TEMPERATURES = (0, 0.7)
+# At temperature 0 a model may repeat a line for ever, or take the page for a picture.
+_TEMPERATURES = (0, 0.3)
+_ENDLESS = "The model's text did not come to an end. Another model may read the page."
 _PAGES_AT_ONCE = 32  # Of one document. Each holds its picture in memory while it is open.
-_ENDS_OF_DOCTAGS = re.compile(r"<nl>|</(?!otsl>)[a-z_0-9]+>")
-_CELLS_OF_DOCTAGS = re.compile(r"<(fcel|ecel|lcel|ucel|xcel|ched|rhed|srow)>")
-_OTHER_DOCTAGS = re.compile(r"</?[a-z_0-9]+>|<\|end_of_text\|>")
-
-
-def _from_doctags(text: str) -> str:
-    """Returns the text in Docling's markup, with a line for each block and each row of a table."""
-    text = _CELLS_OF_DOCTAGS.sub(" | ", _ENDS_OF_DOCTAGS.sub("\n", text))
-    lines = (line.removeprefix(" | ").strip() for line in _OTHER_DOCTAGS.sub("", text).split("\n"))
-    return "\n".join(filter(None, lines))
 
 
 class _Reading(NamedTuple):
@@ -54,7 +48,9 @@ _BY_INSTRUCTION = _Reading(
     str.strip,
 )
 # Docling's models know only a few prompts, and mark a page's parts with special tokens.
-_DOCLING = _Reading("Convert this page to docling.", {"skip_special_tokens": False}, _from_doctags)
+_DOCLING = _Reading(
+    "Convert this page to docling.", {"skip_special_tokens": False}, doctags.plain_text
+)
 
 
 def check_documents(columns: Sequence[str]) -> None:
@@ -83,7 +79,8 @@ class ReadScans(Stage):
         model = model.identified()
         model.engine.require("images")
         reading = _DOCLING if "docling" in model.settings.model.lower() else _BY_INSTRUCTION
-        own = {n: v for n, v in reading.fields.items() if model.engine.takes("chat/completions", n)}
+        wanted = reading.fields | {"repetition_detection": LOOPS}
+        own = {name: one for name, one in wanted.items() if model.engine.takes(_ROUTE, name)}
         self.step = make_step(
             model,
             program=_WriteOut(reading),
@@ -131,18 +128,27 @@ class _WriteOut:
         return SCAN_MARK.sub(written_out, row["text"])
 
     async def _text_of(self, page: Page, ask: Ask) -> str | RowFault:
+        """Returns a page's text, which is empty if the model finds none, or else its fault."""
         parts = [{"type": "image", "image": str(page)}, self._reading.prompt]
         for temperature in _TEMPERATURES:
-            try:
-                answer = await ask(
-                    Request([{"role": "user", "content": parts}], temperature=temperature)
-                )
-            except CallError as error:
+            text = await self._try(
+                Request([{"role": "user", "content": parts}], temperature=temperature), ask
+            )
+            if text and (isinstance(text, str) or text.kind != "invalid_output"):
+                break
+        return text
+
+    async def _try(self, request: Request, ask: Ask) -> str | RowFault:
+        try:
+            answer = await ask(request)
+        except CallError as error:
+            if error.fault.kind != "invalid_output":
                 return error.fault
-            if answer.choices[0].finish_reason == "stop":
-                return self._reading.as_text(answer.text or "")
-        message = "The model's text did not end, in two tries. Another model may read the page."
-        return RowFault("invalid_output", message, answer.text)
+            return RowFault("invalid_output", _ENDLESS, error.fault.raw)
+        if answer.choices[0].finish_reason != "stop":
+            return RowFault("invalid_output", _ENDLESS, answer.text)
+        text = self._reading.as_text(answer.text or "")
+        return text if text.replace(doctags.PICTURE, "").strip() else ""
 
 
 def _check_pages(row: Row, texts: dict[Page, str | RowFault]) -> None:
