@@ -21,6 +21,8 @@ from beam_vllm._core import (
 from beam_vllm._steps import FailureLimit, LocalPass
 from beam_vllm._tables.plan import Plan, build_plan
 from beam_vllm._tables.question.settings import TableSettings
+from beam_vllm._tables.question.several import errors_naming
+from beam_vllm._tasks import read_choices
 
 try:
     from apache_beam.ml.inference import decision
@@ -28,7 +30,7 @@ except ImportError:  # It came with Beam 2.79, and the rest of `ml` works withou
     decision = None
 
 _Base: Any = decision.DecisionModel if decision else object
-_TRUE, _FALSE = "yes", "no"
+_TRUE, _FALSE = "true", "false"
 
 
 class VLLMDecisionModel(_Base):
@@ -98,7 +100,8 @@ class VLLMDecisionModel(_Base):
         if getattr(self._local, "questions", None) != questions:
             # Beam's names need not be those of columns, so the job has its own.
             own = {f"q{n}": _settings_of(*one) for n, one in enumerate(questions.items())}
-            settings = TableSettings(prompt="{text}", questions=own)
+            # Without the space, JSON that holds a conversation would be sent as its turns.
+            settings = TableSettings(prompt="{text} ", questions=own)
             plan = build_plan(self._model, settings)
             steps = plan.answering_steps()
             passes = [LocalPass(one, FailureLimit(), collections.Counter()) for one in steps]
@@ -112,7 +115,8 @@ def _settings_of(name: str, question: Any) -> Json:
     """Returns one of Beam's questions as one of a table job's."""
     words = str(getattr(question, "instructions", "")).replace("{", "{{").replace("}", "}}")
     if isinstance(question, decision.BooleanQuestion):
-        return {"prompt": f"Is this true? {words}", "choices": [_TRUE, _FALSE]}
+        # Asked for yes or no, a model leans far toward no.
+        return {"prompt": f"True or false? {words}", "choices": [_TRUE, _FALSE]}
     if not isinstance(question, decision.ChoiceQuestion | decision.ScoreQuestion):
         raise ConfigError(
             f"The question {name!r} must be a ChoiceQuestion, a BooleanQuestion or a "
@@ -121,8 +125,12 @@ def _settings_of(name: str, question: Any) -> Json:
     if not question.criteria or isinstance(question.criteria, str):
         raise ConfigError(f"The question {name!r} needs several criteria to choose from.")
     if isinstance(question, decision.ChoiceQuestion):
-        return {"prompt": words, "choices": question.criteria}
-    return {"prompt": words, "choices": {str(n): one for n, one in enumerate(question.criteria)}}
+        choices = question.criteria
+    else:
+        choices = {str(level): one for level, one in enumerate(question.criteria)}
+    with errors_naming(name):
+        read_choices(choices, "criteria")
+    return {"prompt": words, "choices": choices}
 
 
 def _answer_to(question: Any, columns: Json) -> Any:

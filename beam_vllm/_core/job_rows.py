@@ -18,6 +18,7 @@ class QuestionState(NamedTuple):
     examples: tuple[int, ...] | None = None  # Their places, once they have been chosen.
     vector: Any = None  # What an embedder made of its text.
     is_skipped: bool = False  # The question is not for this row, so its cells stay empty.
+    has_unused_correction: bool = False  # It is skipped, although a person has answered it.
     saved: Any = None  # What the checkpoint has for it, while it waits for the row's others.
 
 

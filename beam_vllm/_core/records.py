@@ -62,6 +62,7 @@ class Record(NamedTuple):
     key: tuple[Any, ...] = ()  # If the row came as a pair, this holds the pair's key.
     about: Json | None = None  # The earlier answers that the question's templates named.
     parts: Mapping[str, "Record | None"] = {}  # By question. One that was not asked has None.
+    unused_corrections: tuple[str, ...] = ()  # The skipped questions that a person has answered.
 
     @property
     def sample(self) -> int | None:

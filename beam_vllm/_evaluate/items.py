@@ -9,8 +9,8 @@ import numpy as np
 from beam_vllm._core import ConfigError, Row, unused_name
 from beam_vllm._evaluate.answered import AnsweredTable
 from beam_vllm._evaluate.equality import Equality
-from beam_vllm._tables.values.given_tables import comparable, numbered
-from beam_vllm._tables.values.items import rows_of_each_answer
+from beam_vllm._tables.values.given_tables import comparable
+from beam_vllm._tables.values.items import each_answers_rows, rows_by_cells, tokens_column
 from beam_vllm._tables.values.typed_values import ColumnSurvey, ValueType, is_blank
 
 _COMPARED_CHARACTERS = 100
@@ -18,18 +18,30 @@ _Key = tuple[tuple[str, ...], int]  # An input row's cells, and how many equal r
 
 
 class _Side:
-    """One table's answers, each with all its rows. `items` are its columns of the items' fields."""
+    """One table's answers, each with all its rows.
 
-    def __init__(self, table: AnsweredTable, by: Sequence[str], items: Sequence[str]) -> None:
+    Args:
+        by: The columns in which the rows of one answer are equal.
+        items: Its columns of the items' fields.
+        equal_rows: For gold, how many of the output's answers have each set of cells.
+    """
+
+    def __init__(
+        self,
+        table: AnsweredTable,
+        by: Sequence[str],
+        items: Sequence[str],
+        equal_rows: Mapping[tuple[str, ...], int] | None = None,
+    ) -> None:
         self.table, self.items, self.paired = table, items, list[Row]()
-        tokens = table.record.columns.get("prompt_tokens")
-        self._tokens = tokens or [*numbered("prompt_tokens", table.columns), ""][0]
         self.answers: dict[_Key, list[Row]] = {}
-        seen = collections.Counter[tuple[str, ...]]()
-        for rows in rows_of_each_answer(table.rows(), by, self._tokens):
-            cells = _cells(rows[0], by)
-            self.answers[cells, seen[cells]] = rows
-            seen[cells] += 1
+        tokens = table.record.columns.get("prompt_tokens") or tokens_column(table.columns)
+        for cells, rows in rows_by_cells(table.rows(), by).items():
+            answers = each_answers_rows(rows, tokens)
+            # In gold, a second token count may be that of a row that a person copied.
+            is_one = equal_rows is not None and equal_rows[cells] != len(answers)
+            for number, own in enumerate([rows] if is_one else answers):
+                self.answers[cells, number] = own
 
     def items_of(self, rows: list[Row]) -> list[Row]:
         return [row for row in rows if not all(is_blank(row.get(name)) for name in self.items)]
@@ -69,7 +81,8 @@ def with_paired_items(
     by = [name for name in first.inputs(answers[0]) if all(name in t.columns for t in tables)]
     by += filter(None, [first.record.columns.get("sample")])
     sides = [_Side(t, by, [own[n] for n in fields]) for t, own in zip(tables, answers, strict=True)]
-    gold = _Side(gold_table, [*matched.values()], [golds[n] for n in fields])
+    counts = collections.Counter(_cells(rows[0], matched) for rows in sides[0].answers.values())
+    gold = _Side(gold_table, [*matched.values()], [golds[n] for n in fields], counts)
     key = unused_name("item", [name for table in [*tables, gold_table] for name in table.columns])
     unused, scored, pairs = dict(gold.answers), 0, 0
     for number, (place, rows) in enumerate(sides[0].answers.items()):

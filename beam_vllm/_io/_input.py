@@ -116,6 +116,11 @@ class ReadSettings:
                 )
             if not (isinstance(self.page_size, int) and 64 <= self.page_size <= 10_000):
                 raise must_be("page_size", "from 64 to 10,000 pixels", self.page_size)
+        if self.keep_scans and self.input_format == "pages":
+            raise ConfigError(
+                f"{setting('ocr_model')} gives a row for each document, and "
+                f"{set_to('input_format', 'pages')} one for each page. Remove one of them."
+            )
         self.input_format = FORMAT_OF_EXTENSION.get(str(self.input_format), self.input_format)
         if self.input_format not in (None, *INPUT_FORMATS):
             raise ConfigError(

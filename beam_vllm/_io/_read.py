@@ -34,7 +34,7 @@ from beam_vllm._core import (
     setting,
 )
 from beam_vllm._io._csv import Dialect, csv_dialect, read_csv
-from beam_vllm._io._documents import READ_SCANS, read_document, read_pages
+from beam_vllm._io._documents import PICTURES, READ_SCANS, read_document, read_pages
 from beam_vllm._io._formats import drop_old_failure
 from beam_vllm._io._input import (
     FORMAT_OF_EXTENSION,
@@ -65,7 +65,6 @@ _PROSE = re.compile(r"[.。]\s*\n\n\S|^[A-Z].{50,}[a-z,]\n[a-z]", re.MULTILINE)
 # The files in which a folder describes itself.
 _NOTE = re.compile(r"(?i)(^|/)(README|LICEN[CS]E|CITATION|CHANGELOG)(\.(md|txt|rst|cff))?$")
 _NOTES_NAMED = 5
-_PICTURES = ("jpg", "jpeg", "png", "tif", "tiff", "webp", "bmp", "gif")
 # A worker keeps all the rows of a range, and a model is slow, so ranges are small.
 _RANGE_BYTES = 256 << 10
 _RANGE_ROWS = 5000
@@ -127,7 +126,7 @@ def format_of(path: str, settings: ReadSettings) -> str:
     name = re.sub(r"(?i)\.zstd?$", "", name)
     if named := settings.input_format or FORMAT_OF_EXTENSION.get(extension(name)):
         return named
-    if extension(path) in _PICTURES:
+    if extension(path) in PICTURES:
         raise InputError(f"{path} is a picture; {READ_SCANS}.")
     raise InputError(
         f"The name of {path} does not tell its format. Set {setting('input_format')} to one of "

@@ -26,7 +26,14 @@ _EXACT_IN_FLOAT = 2**53
 _PLAIN_KINDS = (str, int, float, bool, bytes, datetime.date, datetime.datetime, datetime.time)
 _MOST_LABELS = 2000
 _TOTALS = ("answered", "cut_off", "prompt_tokens", "completion_tokens")
-_DETAILED_TOTALS = ("unsure", "guarded", "kept", "unmarked_changes", "skipped")
+_DETAILED_TOTALS = (
+    "unsure",
+    "guarded",
+    "kept",
+    "unmarked_changes",
+    "skipped",
+    "unused_corrections",
+)
 
 
 class LinePosition(tuple[int, int]):
@@ -82,6 +89,7 @@ class Stats:
         for name, part in record.parts.items():
             own = self.questions.get(name) or self.questions.setdefault(name, Stats())
             own.totals["skipped"] += part is None
+            own.totals["unused_corrections"] += name in record.unused_corrections
             if part:
                 own.count(part)
         totals[record.status] += 1

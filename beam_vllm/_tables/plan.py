@@ -187,6 +187,7 @@ def build_plan(
         with errors_naming(None if given.own is None else names[place]):
             first, second = models_of(given, model, fallback)
             needs = Needs(given, {one.name: one.form for one in questions}, names[place:])
+            given = _with_subject(given, needs, questions)
             question = Question(
                 *(first, given, needs, _builder(given, needs, source, is_first=not place)),
                 spelling,
@@ -248,6 +249,17 @@ def _stages_of(
     for stage in filter(None, stages):
         stage.scope = f"({name})" if question.is_one_of_several else ""
     return list(filter(None, stages))
+
+
+def _with_subject(given: GivenQuestion, needs: Needs, earlier: Sequence[Question]) -> GivenQuestion:
+    """Makes a question about the default column if it names only answers that are about that."""
+    named = {answer.question for answer in needs.answers.values()}
+    follows = any(one.name in named and not one.builder.prompt for one in earlier)
+    if not follows or given.words is not None or needs.names_cells or given.settings.image:
+        return given
+    return given._replace(
+        settings=replace(given.settings, prompt=None), words=given.settings.prompt
+    )
 
 
 def _builder(

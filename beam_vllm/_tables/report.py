@@ -296,6 +296,11 @@ def spread_lines(details: Json, indent: int) -> Iterator[str]:
         counts = _statuses(own) | {"cut off": own["cut_off"], "kept": own["kept"]}
         shown = (f"{n:,} {what}" for what, n in counts.items() if n or what == "answered")
         yield "Question:".ljust(indent) + f"{name}: {', '.join(shown)}"
+        if count := own["unused_corrections"]:
+            yield (
+                " " * indent
+                + f"{count:,} of its corrections are not shown, as it skips those rows."
+            )
         yield from (" " * indent + line for line in spread_lines(own, 9))
     labels = details["labels"]
     if details["questions"]:

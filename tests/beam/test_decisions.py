@@ -21,7 +21,7 @@ def weights(prompt):
         raise ValueError("the prompt is too long")
     if "Who {takes} it?" in prompt and "billing: Bills" in prompt:
         return {"billing": 0.9, "other": 0.1} if "paid" in prompt else {"other": 1}
-    return {"yes": 0.25, "no": 0.75} if "urgent" in prompt else {"0": 0.1, "1": 0.3, "2": 0.6}
+    return {"true": 0.25, "false": 0.75} if "urgent" in prompt else {"0": 0.1, "1": 0.3, "2": 0.6}
 
 
 @pytest.fixture
@@ -32,7 +32,18 @@ def model():
 def test_each_kind_of_question_gets_its_probabilities_and_a_bad_element_fails_alone(model):
     p = pipeline()
     ask = decision.EvaluateDecisions(model, QUESTIONS).with_exception_handling()
-    good, bad = p | beam.Create(["I paid", {"note": "paid"}, "bad", ""]) | ask
+    good, bad = (
+        p
+        | beam.Create(
+            [
+                "I paid",
+                [{"role": "user", "content": "paid"}, {"role": "assistant", "content": "Hm"}],
+                "bad",
+                "",
+            ]
+        )
+        | ask
+    )
     outputs = finish(p, good, bad | beam.Keys())
     assert sorted(outputs.failures) == ["", "bad"] and len(outputs.results) == 2
     for result in outputs.results:
@@ -49,7 +60,10 @@ def test_it_takes_other_questions_from_one_call_to_the_next(model):
         assert list(model.evaluate("Hi", {name: QUESTIONS[name]}).answers) == [name]
 
 
-@pytest.mark.parametrize("question", ["Is it?", decision.ChoiceQuestion("Which?", {})])
+@pytest.mark.parametrize(
+    "question",
+    ["Is it?", decision.ChoiceQuestion("Which?", {}), decision.ChoiceQuestion("?", {1: "a"})],
+)
 def test_a_question_that_cannot_be_asked_is_named(model, question):
     with pytest.raises(ConfigError, match="mine"):
         model.evaluate("Hi", {"mine": question})

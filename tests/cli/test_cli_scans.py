@@ -162,3 +162,9 @@ def test_a_pipeline_reads_scans_or_fails_their_rows(server, reader):
         _ = tuple(outputs) | WriteRows("out.jsonl")
     texts = {row["path"]: row["text"] for row in read_jsonl("out.jsonl")}
     assert texts == (TEXTS if reader else dict(list(TEXTS.items())[3:]))
+
+
+def test_a_damaged_picture_fails_and_pages_as_rows_are_refused(run):
+    Path("letters/f.png").write_text("Not found")
+    assert run(JOB).status == 3 and "f.png" in read_jsonl("out.failed.jsonl")[0]["error"]
+    assert run(f"{JOB} --input_format pages --output pages.jsonl").status == 2

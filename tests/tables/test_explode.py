@@ -41,7 +41,7 @@ SETTINGS = {"prompt": "{text}", "schema": Receipt, "explode": "lines"}
 def receipt_in(prompt):
     shop, *words = prompt.split()
     lines = [{"name": name, "price": float(price)} for name, price in (w.split(":") for w in words)]
-    return json.dumps({"shop": shop, "lines": lines, "tags": [line["name"] for line in lines]})
+    return json.dumps({"shop": shop, "lines": lines, "tags": [one["name"] or "-" for one in lines]})
 
 
 @pytest.fixture
@@ -200,3 +200,34 @@ def test_evaluate_takes_a_marked_copy_and_compares_two_outputs(job, server):
     job(output="better.csv")
     first, second = evaluate("out.csv", "better.csv", gold_table="checked.csv").scores
     assert (first.recall, second.recall, second.precision) == (2 / 4, 3 / 4, 1)
+
+
+def test_a_copy_with_items_corrects_a_run_without_explode_too(job):
+    job()
+    write_csv("checked.csv", marked_copy())
+    job(explode=None, corrections="checked.csv")
+    assert [line["price"] for line in json.loads(read_csv()[0]["lines"])] == [2, 9.25]
+
+
+@pytest.mark.parametrize("setting", ["corrections", "examples"])
+def test_the_items_of_equal_rows_are_never_taken_for_one_answers(job, setting):
+    write_jsonl("in.jsonl", [{"text": "Ann tea:2 jam:3"}] * 2)
+    job()
+    write_csv("checked.csv", [row | {"confirmed": "x"} for row in read_csv()])
+    with pytest.raises(ConfigError, match=r"checked.csv, line 2"):
+        job(**{setting: "checked.csv"})
+    (score,) = evaluate("out.csv", gold_table="checked.csv").scores
+    assert (score.rows, score.accuracy) == (4, 1)
+
+
+@pytest.mark.parametrize("explode", ["lines", "tags"])
+def test_a_copy_that_is_only_marked_changes_nothing(job, explode):
+    write_jsonl(
+        "in.jsonl", [{"text": "Ann [1]:2"}, {"text": "Bob :3 jam:4"}][: 1 + (explode == "lines")]
+    )
+    job(explode=explode)
+    before = read_csv()
+    write_csv("checked.csv", [row | {"confirmed": "x"} for row in before])
+    job(explode=explode, corrections="checked.csv")
+    names = [name for name in before[0] if name.startswith(explode)]
+    assert cells(read_csv(), *names) == cells(before, *names)

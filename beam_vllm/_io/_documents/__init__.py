@@ -27,6 +27,7 @@ READ_SCANS = (
 )
 _SIGNATURES_OF_IMAGES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"GIF8", b"RIFF")
 _SIGNATURES_OF_OTHERS = (b"\xd0\xcf\x11\xe0", b"PAR1\x15")
+PICTURES = ("jpg", "jpeg", "png", "tif", "tiff", "webp", "bmp", "gif")
 _OFFICE = ("docx", "pptx", "odt", "odp", "rtf")
 
 
@@ -73,7 +74,7 @@ def _read(path: str) -> bytes:
 
 def _text_of(path: str, data: bytes, encoding: str | None, scan_size: int | None) -> str:
     kind = extension(path)
-    if data.startswith(_SIGNATURES_OF_IMAGES) or (kind == "bmp" and data.startswith(b"BM")):
+    if data.startswith(_SIGNATURES_OF_IMAGES) or kind in PICTURES:
         if not scan_size:
             raise InputError(f"this is a picture; {READ_SCANS}")
         return str(in_worker(f"{__name__}.pdf:text_with_scans", "", lambda: data, scan_size))

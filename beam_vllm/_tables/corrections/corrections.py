@@ -165,6 +165,9 @@ class Corrections:
         position = item.row.position
         return self._still_holds(item) if position in self._values else position in self._unmarked
 
+    def has_values_for(self, item: JobRow) -> bool:
+        return item.row.position in self._values
+
     def settles(self, item: JobRow) -> bool:
         """Whether a person has given this row's whole answer."""
         return item.row.position in self.whole and self._still_holds(item)

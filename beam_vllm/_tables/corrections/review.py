@@ -17,7 +17,7 @@ from beam_vllm._core import (
 )
 from beam_vllm._tables.corrections.search import RowSearch, why_unmatched
 from beam_vllm._tables.question.question import Question
-from beam_vllm._tables.values.answer_form import AnswerForm, AnswerReader, Path
+from beam_vllm._tables.values.answer_form import AnswerForm, AnswerReader, Path, key_of
 from beam_vllm._tables.values.given_tables import (
     GivenTable,
     comparable,
@@ -27,7 +27,7 @@ from beam_vllm._tables.values.given_tables import (
     shared_columns,
 )
 from beam_vllm._tables.values.input_rows import InputRows
-from beam_vllm._tables.values.items import GatheredTable
+from beam_vllm._tables.values.items import GatheredTable, with_lists_gathered
 from beam_vllm._tables.values.typed_values import is_blank
 
 Position = tuple[int, int]
@@ -77,8 +77,8 @@ class Review:
         self._table = GivenTable(*source, one_of=header_has, flags=input_rows.read_settings)
         matched = [name for name in columns if name not in input_rows.changed_columns]
         self._shared = shared_columns(matched, self._table.columns)
-        if question.exploded:
-            self._table = GatheredTable(self._table, question.exploded, columns)
+        self._table = with_lists_gathered(self._table, form, question.settings.explode, columns)
+        self._rows_for_each = input_rows.rows_for_each
         self.has_marks, self.has_answers = False, True
         self.settled: list[Settled] = []
         self.unmarked: dict[Position, Json | None] = {}
@@ -138,7 +138,10 @@ class Review:
             found = self._fields_of_a_program(others)
         self.has_answers = bool(found or self._vote)
         if not (self.has_answers or self._question.is_one_of_several):
-            needed = ", ".join(names[path] for path in form.paths)
+            exploded = self._question.exploded
+            keys = dict.fromkeys(map(key_of, form.paths))
+            keys = exploded.types(keys) if exploded else keys
+            needed = ", ".join(free_names(keys, self._columns, form.answer_column).values())
             raise ConfigError(
                 f"{table.name} needs the answers in columns named as in the output: {needed}. "
                 f"Beside the input's, its columns are {brief(others)}."
@@ -167,8 +170,7 @@ class Review:
             if not (is_filled or self.has_marks):
                 continue
             is_settled, place = self._is_settled(row), self._table.place_of(row)
-            # Among several questions, empty cells are those of one that was not asked.
-            is_settled &= is_filled or not self._question.is_one_of_several
+            is_settled &= is_filled or not self._may_be_unanswered(row)
             cells = {name: row.get(theirs) for name, theirs in self._shared.items()}
             values: Json | None = {}
             try:
@@ -184,6 +186,15 @@ class Review:
             )
             yield _Line(place, values, cells if is_settled else None), rows
 
+    def _may_be_unanswered(self, row: Row) -> bool:
+        """Whether the question's empty cells may only show that it was skipped, or that it failed.
+
+        A person who marks the row for its other answers then says nothing about this one.
+        """
+        kinds = (cell_text(row[name]) for name in numbered("error_kind", row))
+        has_failed = any(kind not in ("", "unsure") for kind in kinds)
+        return self._question.is_one_of_several and (has_failed or bool(self._question.needs))
+
     def _values(self, row: Row) -> Json:
         values = {"answer": self._reader.read(row)} if self._reader.columns else {}
         return values | ({"vote": cell_text(row.get(self._vote)) or None} if self._vote else {})
@@ -194,6 +205,15 @@ class Review:
     def _pair(self, lines: list[_Line], rows: list[JobRow]) -> Iterator[str]:
         """Settles the rows that share their cells with these lines, and gives any problems."""
         settled = [line for line in lines if line.cells and line.values is not None]
+        places = (one.row.position for one in rows)
+        count = len({(file, place // self._rows_for_each) for file, place in places})
+        if settled and count > 1 and isinstance(self._table, GatheredTable):
+            yield (
+                f"{settled[0].place} could have the items of any of {count:,} rows of the input, "
+                f"which have the same {', '.join(self._shared)}. Give both tables a column that "
+                "tells them apart."
+            )
+            return
         differing = [
             one for one in settled if comparable(one.values) != comparable(settled[0].values)
         ]

@@ -226,8 +226,9 @@ class _RecordsFile:
         questions: dict[str, Json] = {}
         for run, is_repair, least in self.questions:
             own = stats.questions.get(run.question, Stats()) if run.question else stats
+            has_only_failed = stats.failures and not stats.has_answers
             # A row that is now spared the question has lost nothing.
-            if not stats.has_answers or own.answers + own.totals["skipped"] < least:
+            if has_only_failed or own.answers + own.totals["skipped"] < least:
                 self._keep_old_output(run.question, own, stats)
             questions[run.question] = {
                 "settings": run.settings,

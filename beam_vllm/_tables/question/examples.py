@@ -38,11 +38,15 @@ from beam_vllm._tables.values.given_tables import (
     tables_in,
     without_leading_zeros,
 )
-from beam_vllm._tables.values.items import ExplodedList, GatheredTable
+from beam_vllm._tables.values.items import GatheredTable, with_lists_gathered
 
 _REMEMBERED_ROWS = 8192
 _GOLD_AFFIX = re.compile(r"(?i)^(gold|right|true|correct)[ _]|[ _](gold|right|true|correct)$")
 _NO_ANSWER = object()
+_SEVERAL_ANSWERS = (
+    "several of its rows have token counts, so they may be the items of several equal rows. Keep "
+    "one answer's rows, and empty the counts in a row that you added."
+)
 
 
 class Example(NamedTuple):
@@ -57,7 +61,6 @@ class Examples:
     Args:
         input_columns: Those of the job's input, if they are known.
         flags: Those by which the input is read.
-        exploded: The list in the answers for which a table may have a row for each item.
         are_shared: Whether the tables serve all of several questions, and so may have none of this
             one's answers.
     """
@@ -70,7 +73,6 @@ class Examples:
         input_columns: Sequence[str],
         flags: ReadSettings | None,
         *,
-        exploded: ExplodedList | None = None,
         are_shared: bool = False,
     ) -> None:
         self._are_shared = are_shared
@@ -83,8 +85,10 @@ class Examples:
         named = _names_in(settings.example_answer)
         for source in tables_in(settings.examples, setting("examples")):
             table = GivenTable(*source, builder.fields, named or [*form.names().values()], flags)
-            if exploded:
-                table = GatheredTable(table, exploded, input_columns or builder.fields)
+            inputs = input_columns or builder.fields
+            table = with_lists_gathered(table, form, settings.explode, inputs)
+            doubtful = table.doubtful if isinstance(table, GatheredTable) else ()
+            refuse_rows(table.name, [f"{place}: {_SEVERAL_ANSWERS}" for place in doubtful])
             items = self._read(table, named, input_columns)
             if settings.explode:  # Each of another question's items has this one's answer too.
                 items = [example for example, _ in itertools.groupby(items)]

@@ -81,6 +81,11 @@ class Needs:
     def __bool__(self) -> bool:
         return bool(self.answers or self._conditions)
 
+    @property
+    def names_cells(self) -> bool:
+        """Whether its own templates name a cell of the input, and not only earlier answers."""
+        return any(field not in self.answers for field in self._fields)
+
     def _answer_named(self, name: str) -> EarlierAnswer | None:
         """Finds an answer by its column, as in `claim_total`, or by its path: `claim.total`."""
         for question, form in self._earlier.items():

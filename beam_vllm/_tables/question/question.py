@@ -80,7 +80,6 @@ class Question:
             are_shared = given.own is not None and "examples" not in given.own
             examples = Examples(
                 *(settings, builder, self.form, input_columns, read_settings),
-                exploded=self._exploded(),
                 are_shared=are_shared and settings.example_answer is None,
             )
             if examples.items:
@@ -116,15 +115,12 @@ class Question:
         types |= {"answered_by": pa.string()} if settings.student else {}
         self.columns = AnswerColumns(kind, schema, settings, types, spelling)
         self._keeps_arrays = output_format == "parquet" and not batch
-        self.exploded = self._exploded()
+        explode = settings.explode if settings.flatten else None
+        self.exploded = ExplodedList.named(explode, self.form) if explode else None
 
     @property
     def has_form(self) -> bool:
         return not self.settings.request_fields.keys().isdisjoint(("schema", "regex", "choices"))
-
-    def _exploded(self) -> ExplodedList | None:
-        name = self.settings.explode
-        return ExplodedList.named(name, self.form) if name and self.settings.flatten else None
 
     def step_for(self, model: ModelSpec, answered_by: str, **fields: Any) -> Step:
         """Returns the step that puts this question to a model. `fields` are more of the step's."""

@@ -122,6 +122,7 @@ class RowColumns:
             attempts=sum(part.attempts for part in asked.values()),
             differs_from_copy=any(part.differs_from_copy for part in asked.values()),
             parts=parts,
+            unused_corrections=tuple(n for n in parts if item.state(n).has_unused_correction),
         )
         return _with_problems(record, asked)
 
@@ -150,7 +151,9 @@ def _check_exploded(questions: Sequence[Question]) -> None:
     found = [one.form.names()[one.exploded.path] for one in questions if one.exploded]
     given = set_to("explode", name)
     if found[1:]:
-        raise ConfigError(f"{given} could be {' or '.join(found)}. Name one of those.")
+        raise ConfigError(
+            f"Among the {setting('questions')}, {given} could be {' or '.join(found)}. Name one."
+        )
     if found:
         return
     lists = [

@@ -136,7 +136,7 @@ def _given_question(name: str, own: Json, defaults: Json, task: str) -> GivenQue
     while idle := [key for key in inherited if key in values and not _can_use(key, values, task)]:
         del values[idle[0]]
     words = None
-    if values.get("program") is None and ("prompt" in defaults or not _names_a_cell(values)):
+    if values.get("program") is None and ("prompt" in defaults or not _has_fields(values)):
         words, values["prompt"] = own.get("prompt"), defaults.get("prompt")
     settings = TableSettings.of("A question", values | {"answer_column": name})
     return GivenQuestion(settings, task, words, own)
@@ -161,8 +161,8 @@ def _can_use(name: str, values: Json, task: str) -> bool:
     return name not in NEEDS or has(NEEDS[name])
 
 
-def _names_a_cell(values: Json) -> bool:
-    """Whether a question's templates say for themselves what it is about."""
+def _has_fields(values: Json) -> bool:
+    """Whether a question's templates name anything. The plan sees if that is only answers."""
     texts = [(name, values.get(name)) for name in ("prompt", "system")]
     has_fields = any(Template(name, text).fields for name, text in texts if text is not None)
     return values.get("prompt") is not None and (has_fields or bool(values.get("image")))

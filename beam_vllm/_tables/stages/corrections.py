@@ -34,10 +34,14 @@ class ApplyCorrections(Stage):
         self._corrections = corrections
 
     def takes(self, item: JobRow) -> bool:
-        is_asked = not (item.unreadable or item.state(self.question).is_skipped)
-        return is_asked and self._corrections.is_about(item)
+        return not item.unreadable and self._corrections.is_about(item)
 
     def process(self, items: Sequence[JobRow], prepared: Any, passes: Passes) -> Iterator[JobRow]:
         for item in items:
-            record = self._corrections.applied(item, item.state(self.question).record)
-            yield item.updated(self.question, record=record)
+            if (state := item.state(self.question)).is_skipped:
+                is_unused = self._corrections.has_values_for(item)
+                yield item.updated(self.question, has_unused_correction=is_unused)
+            else:
+                yield item.updated(
+                    self.question, record=self._corrections.applied(item, state.record)
+                )

@@ -1,10 +1,11 @@
 """A list in an answer that is shown with a row for each item, and such rows as one answer again."""
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from beam_vllm._core import Json, Row, brief, columns_like, fold, free_names
+from beam_vllm._core import Json, Row, brief, fold, free_names
 from beam_vllm._tables.values.answer_form import (
     AnswerForm,
     AnswerReader,
@@ -16,12 +17,12 @@ from beam_vllm._tables.values.cells import as_list
 from beam_vllm._tables.values.given_tables import (
     GivenTable,
     comparable,
-    numbered,
     refuse_rows,
     shared_columns,
 )
 from beam_vllm._tables.values.schema_types import arrow_type, leaves_of
 from beam_vllm._tables.values.typed_values import is_blank
+from beam_vllm._tasks import misfit
 
 
 class ExplodedList:
@@ -65,58 +66,88 @@ class ExplodedList:
         return {key: value for part in parts for key, value in part.items()}
 
 
-def rows_of_each_answer(rows: Iterable[Row], by: Sequence[str], tokens: str) -> list[list[Row]]:
-    """Groups the rows that have the same cells in the columns `by`, wherever they stand.
-
-    Equal rows of an input give equal cells too. Only the first row of each has a count in the
-    column `tokens`, which tells them apart.
-    """
-    groups: dict[tuple[str, ...], list[list[Row]]] = collections.defaultdict(lambda: [[]])
+def rows_by_cells(rows: Iterable[Row], by: Sequence[str]) -> dict[tuple[str, ...], list[Row]]:
+    """Groups the rows that have the same cells in the columns `by`, wherever they stand."""
+    groups = collections.defaultdict(list)
     for row in rows:
-        own = groups[tuple(comparable(row.get(name)) for name in by)]
-        if not is_blank(row.get(tokens)) and any(not is_blank(one.get(tokens)) for one in own[-1]):
-            own.append([])
-        own[-1].append(row)
-    return [group for own in groups.values() for group in own]
+        groups[tuple(comparable(row.get(name)) for name in by)].append(row)
+    return groups
+
+
+def each_answers_rows(rows: Sequence[Row], tokens: str) -> list[list[Row]]:
+    """Divides an output's rows for equal rows of the input. Only each one's first has `tokens`."""
+    starts = [place for place, row in enumerate(rows) if not is_blank(row.get(tokens))]
+    return [list(rows[start:end]) for start, end in itertools.pairwise([0, *starts[1:], len(rows)])]
+
+
+def tokens_column(columns: Sequence[str]) -> str:
+    """Returns an output's column of prompt tokens, or "" if it has none."""
+    return next((name for name in reversed(columns) if "prompt_tokens" in name), "")
+
+
+def with_lists_gathered(
+    table: GivenTable, form: AnswerForm, explode: str | None, inputs: Sequence[str]
+) -> GivenTable:
+    """Returns a table with one row for each answer, even if it has a row for each item of a list.
+
+    Args:
+        explode: That setting. Columns such as `lines.price` show a list's items without it too.
+        inputs: The input's columns, by which the rows of one answer are known.
+    """
+    named = ExplodedList.named(explode, form) if explode else None
+    prefix = f"{form.answer_column}_" if form.answer_column else ""
+    by = [*shared_columns([*inputs, "sample", f"{prefix}sample"], table.columns).values()]
+    others = [name for name in table.columns if name not in by]
+    for path in form.paths if by else ():
+        if not (item_form := form.item_form(path)):
+            continue
+        own = ExplodedList(form, path, item_form)
+        names = free_names(own.paths, inputs, form.answer_column)
+        columns = form.columns_in(others, {own.paths[key]: name for key, name in names.items()})
+        if columns and (() not in columns or (named and named.path == path)):
+            return GatheredTable(table, own, inputs, by, columns)
+    return table
 
 
 class GatheredTable(GivenTable):
     """A table with a row for each item, read as if it had one row for each answer.
 
     Args:
-        inputs: The input's columns, by which the rows of one answer are known.
+        by: The columns in which the rows of one answer are equal.
+        items: The table's column for each field of an item.
+
+    Attributes:
+        doubtful: The places of the settled answers whose rows may be those of several.
     """
 
-    def __init__(self, table: GivenTable, exploded: ExplodedList, inputs: Sequence[str]) -> None:
+    def __init__(
+        self,
+        table: GivenTable,
+        exploded: ExplodedList,
+        inputs: Sequence[str],
+        by: Sequence[str],
+        items: Mapping[Path, str],
+    ) -> None:
         vars(self).update(vars(table))
-        form, self._rows = exploded.form, list[Row]()
-        self._by = [*shared_columns([*inputs, "sample"], table.columns).values()]
-        others = [name for name in table.columns if name not in self._by]
-        names = free_names(exploded.paths, inputs, form.answer_column)
-        self._items = form.columns_in(others, {exploded.paths[k]: n for k, n in names.items()})
+        form, self._item_form, self._items = exploded.form, exploded.item_form, items
+        others = [name for name in table.columns if name not in by]
         self._answers = form.columns_in(others, form.names(inputs)).values()
-        self._list, self._table = form.names(inputs)[exploded.path], table
-        if not (self._items and self._by):  # It has a row for each answer as it is.
-            self._items = {}
-            return
-        self._mark = table.mark_column(self._by)
-        self._is_settled = table.settled([*self._by, *self._answers]) if self._mark else bool
-        self._reader = AnswerReader(
-            exploded.item_form, table, self._items, is_exact=self._mark is not None
-        )
-        prefix = f"{form.answer_column}_" if form.answer_column else ""
-        tokens = [
-            *numbered("prompt_tokens", others),
-            *columns_like(f"{prefix}prompt_tokens", others),
-        ]
+        self._list, mark = form.names(inputs)[exploded.path], table.mark_column(by)
+        self._is_settled = table.settled([*by, *self._answers]) if mark else bool
+        self._reader = AnswerReader(self._item_form, table, items, is_exact=mark is not None)
         problems: list[str] = []
-        groups = rows_of_each_answer(table.rows(), self._by, tokens[-1] if tokens else "")
+        groups, tokens = rows_by_cells(table.rows(), by).values(), tokens_column(others)
         self._rows = [self._gathered(group, problems) for group in groups]
         refuse_rows(self.name, problems)
         self.columns = list(dict.fromkeys(name for row in self._rows for name in row))
+        self.doubtful = [
+            self.place_of(group[0])
+            for group in groups
+            if self._is_settled(group[0]) and each_answers_rows(group, tokens)[1:]
+        ]
 
     def rows(self) -> Iterator[Row]:
-        return (row.with_cells(row) for row in self._rows) if self._items else self._table.rows()
+        return (row.with_cells(row) for row in self._rows)
 
     def _gathered(self, group: list[Row], problems: list[str]) -> Row:
         first, settled = group[0], [row for row in group if self._is_settled(row)]
@@ -139,9 +170,16 @@ class GatheredTable(GivenTable):
         items: list[Any] = []
         for row in filter(self._reader.has_answer, group):
             try:
-                is_whole = () in self._items and as_list(row.get(self._items[()]))
-                items += is_whole or [self._reader.read(row)]
+                items += self._items_in(row, is_alone=not group[1:])
             except ValueError as error:
                 found.append(f"{self.place_of(row)}: {error}")
         problems += found if settled else ()
         return first.with_cells(cells | {self._list: items or None})
+
+    def _items_in(self, row: Row, *, is_alone: bool) -> list[Any]:
+        """Returns a row's item, or all of them if it is from an output that was not exploded."""
+        whole = as_list(row.get(self._items[()])) if is_alone and () in self._items else None
+        schema = self._item_form.schema or {}
+        if whole and not any(misfit(item, schema, schema) for item in whole):
+            return whole
+        return [self._item_form.checked(self._reader.read(row))]

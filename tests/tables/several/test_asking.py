@@ -61,7 +61,7 @@ def test_a_failed_question_costs_its_own_cells_and_those_that_need_it(job, runne
     first, second = rows = read_csv()
     assert cells(rows, *ANSWERS) == [("", "yes", "", ""), ("billing", "", "", EXPECTED[0][3])]
     assert first["error"].startswith("topic: ") and "urgent" not in first["error"]
-    assert "urgent: " in second["error"] and "refund: " in second["error"]
+    assert second["error"].startswith("urgent, refund: ")
     assert ("reply", 0) not in job.asked and report.failed == 2
 
 
@@ -109,9 +109,14 @@ def test_run_gives_a_dataframe_its_columns(job, model):
 
 
 def test_without_a_prompt_the_questions_are_about_the_only_column(job, model):
-    assert cells(beam_vllm.run(TICKETS, model(), questions=QUESTIONS), "topic", "urgent") == [
-        row[:2] for row in EXPECTED
-    ]
+    assert cells(beam_vllm.run(TICKETS, model(), questions=QUESTIONS), *ANSWERS) == EXPECTED
+    assert {ticket_of(request) for request in job.server.requests} == {*TICKETS}
+
+
+def test_without_a_prompt_questions_that_name_cells_stand_alone(job, model):
+    questions = {"gist": {"prompt": "Sum up {ticket}"}, "french": {"prompt": "Translate {gist}"}}
+    beam_vllm.run(ROWS[2:], model(), questions=questions)
+    assert text_of(job.server.requests[-1]) == "Translate Sum up Hello there"
 
 
 def test_a_question_follows_a_conversation_as_one_more_turn(job, model, server):

@@ -179,3 +179,21 @@ def test_a_released_job_with_one_question_gains_another_and_keeps_all_it_had(job
         job(only("topic", "urgent"), **runner)
         assert job.asked == asked
         assert [row["topic"] for row in read_csv()] == ["billing", "delivery", "billing"]
+
+
+def test_an_emptied_answer_has_no_value_unless_it_may_not_have_been_asked(job, server):
+    job.tickets[1] += " NO_urgent"
+    job()
+    copy = [row | {"confirmed": "x"} for row in read_csv()]
+    copy[0]["urgent"], copy[2]["refund_amount"] = "", "5"
+    write_csv("checked.csv", copy)
+    server.intercept = lambda request: triage(_without(request, " NO_urgent"))
+    report = job(corrections="checked.csv")
+    assert cells(read_csv(), "urgent", "refund_amount") == [("", "12.0"), ("no", ""), ("no", "")]
+    assert "1 of its corrections are not shown" in str(report)
+
+
+def test_a_job_whose_rows_are_all_skipped_replaces_its_output(job):
+    for number in (0, 9):
+        job({"urgent": QUESTIONS["urgent"] | {"when": {"id": number}}})
+    assert [row["urgent"] for row in read_csv()] == [""] * 3
