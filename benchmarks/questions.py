@@ -13,11 +13,12 @@ import multiprocessing
 import os
 import random
 import statistics
+import sys
+import tempfile
 import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from beam_vllm._tasks import read_choices
 from beam_vllm._tasks.forms import with_form
 from benchmarks import servers
 from benchmarks.meter import METER
+from benchmarks.trial import SIMULATOR, simulated_env
 
 Rows = list[dict[str, str]]
 # Each has its labels for a positive review and for a negative one, so that all can be scored.
@@ -72,12 +74,15 @@ def in_process(load: Any, rows: Rows) -> dict[str, Result]:
             chats, settings = [], []
             for place, name in lot:
                 words, labels = QUESTIONS[name]
-                turns = [{"role": "user", "content": f"{rows[place]['text']}\n\n{words}"}]
-                form = read_choices(labels)
-                chats.append(with_form(turns, form, is_shared=False, shares_text=True))
-                if not is_text_first:
-                    text, _, shown = chats[-1][0]["content"].rpartition(f"\n\n{words}\n\n")
-                    chats[-1][0]["content"] = f"{shown}\n\n{text}\n\n{words}"
+                text, form = f"{rows[place]['text']}\n\n{words}", read_choices(labels)
+                # Both have our own words for the labels, at the start or at the end.
+                start = "" if is_text_first else with_form("?", form, is_shared=True)[:-1]
+                turns = [{"role": "user", "content": start + text}]
+                if is_text_first:
+                    turns = with_form(
+                        turns, form, is_shared=False, shares_text=True, has_question=True
+                    )
+                chats.append(turns)
                 choice = StructuredOutputsParams(choice=labels)
                 settings.append(SamplingParams(temperature=0, structured_outputs=choice))
             outputs = llm.chat(chats, settings, use_tqdm=False, chat_template_kwargs=_NO_THINKING)
@@ -91,10 +96,12 @@ def in_process(load: Any, rows: Rows) -> dict[str, Result]:
     ask(_WARM_UP, [[(0, name) for name in QUESTIONS]], is_text_first=True)
     passes = [[(place, name) for place in places] for name in QUESTIONS]
     together = [[(place, name) for place in places for name in QUESTIONS]]
-    return {
+    results = {
         "vLLM in process, a pass for each": ask(rows, passes, is_text_first=False),
         "vLLM in process, text first": ask(rows, together, is_text_first=True),
     }
+    llm.llm_engine.engine_core.shutdown()  # This process would wait for the engine's for ever.
+    return results
 
 
 def _measured(work: Callable[[], list[bool]]) -> Result:
@@ -172,7 +179,8 @@ def main() -> None:
     flags = {"max-model-len": 4096} | ({"block-size": args.block_size} if args.block_size else {})
     load = SimpleNamespace(model=args.model, flags=flags, job="chat", tcp=False)
     if args.suite == "documents":
-        os.environ["PYTHONPATH"] = str(Path(__file__).parent / "simulator")
+        os.environ.update(simulated_env(tempfile.mkdtemp()))
+        sys.path.insert(0, str(SIMULATOR))
         load.model, load.flags = "simulated", {}
         results = documents(load, args.rows, args.rounds)
     else:

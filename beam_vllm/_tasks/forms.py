@@ -25,7 +25,12 @@ _LIMITS = {
 
 
 def with_form(
-    prompt: Any, constraint: Constraint, *, is_shared: bool, shares_text: bool = False
+    prompt: Any,
+    constraint: Constraint,
+    *,
+    is_shared: bool,
+    shares_text: bool = False,
+    has_question: bool = False,
 ) -> Any:
     """Returns the prompt with the form in it, or `prompt` itself if there is nothing to add.
 
@@ -37,6 +42,7 @@ def with_form(
         is_shared: Whether all the step's rows have this form.
         shares_text: Whether other questions may be asked about this text. The labels then go last
             where the text is long, as the cache saves more by holding that.
+        has_question: Whether a question follows that text, which labels that go last then answer.
     """
     is_text = isinstance(prompt, str)
     if not (is_text or isinstance(prompt[0], dict)):
@@ -53,9 +59,22 @@ def with_form(
     is_first = is_shared and bool(constraint.labels)
     if is_first and shares_text:
         is_first = not _is_long(prompt[places[0] :], form)
+    if has_question and not is_first:
+        form = _answers_form(constraint) or form
     turn = prompt[place := places[0 if is_first else -1]]
     contents = (form, turn["content"]) if is_first else (turn["content"], form)
     return [*prompt[:place], joined(turn, *contents), *prompt[place + 1 :]]
+
+
+def _answers_form(constraint: Constraint) -> str | None:
+    """Returns the labels as the answers to a question, if they fit into one sentence.
+
+    Told to classify the text after a question, a model tends to forget the question.
+    """
+    labels = [label.strip() for label in constraint.labels]
+    if constraint.kind != "choice" or constraint.described or any("," in one for one in labels):
+        return None
+    return f"Answer with {' or '.join(filter(None, [', '.join(labels[:-1]), labels[-1]]))} only."
 
 
 def _is_long(turns: list[Json], form: str) -> bool:

@@ -65,6 +65,7 @@ class TableOptions(NamedTuple):
     greedy: bool = True  # Temperature 0, unless the request has sampling settings of its own.
     add_prefix: bool = False  # Whether a text to embed gets the prefix that the model's files name.
     shares_text: bool = False  # Other questions may be asked about the same text.
+    has_question: bool = False  # The prompt ends with a question of its own about that text.
 
 
 @dataclass
@@ -166,8 +167,14 @@ class Task:
             # Descriptions serve only to be shown, so a handler shows them too.
             if form and (self.table.show_form if self.table else form.described):
                 is_shared = form == self._form(self._defaults)
-                shares_text = bool(self.table and self.table.shares_text)
-                shown = with_form(shown, form, is_shared=is_shared, shares_text=shares_text)
+                table = self.table or TableOptions()
+                shown = with_form(
+                    shown,
+                    form,
+                    is_shared=is_shared,
+                    shares_text=table.shares_text,
+                    has_question=table.has_question,
+                )
             prepared = self._prepare(shown, params)
             if shown is not prompt:
                 prepared.variant = f"form,{prepared.variant}".rstrip(",")

@@ -34,6 +34,8 @@ from beam_vllm.engines._cpu import cpu_dtype, is_small_machine
 # The most that vLLM gives a replica by default, on its largest GPUs.
 _DEFAULT_SLOTS = 1024
 _CPU_SLOTS = 128
+# The cache holds only whole blocks, and vLLM's own 128 tokens are more than most prompts share.
+_CPU_BLOCK_SIZE, _CACHE_BLOCKS_FLAG = 32, "num-gpu-blocks-override"
 # vLLM has no "--no-" form of these; leaving them out turns them off.
 _PLAIN_SWITCHES = {"disable-log-stats", "headless", "aggregate-engine-logging"}
 # By default an OpenMP thread spins 300,000 times before it sleeps. On cores that other processes
@@ -210,6 +212,9 @@ class VLLM(Engine):
             if self._is_cpu_build():
                 flags["dtype"] = cpu_dtype()
                 flags["enforce-eager"] = True  # Compiling the model on a CPU takes minutes.
+                # With another size, a cache that the user gave in blocks would shrink.
+                if settings.purpose == "generate" and _CACHE_BLOCKS_FLAG not in settings.flags:
+                    flags["block-size"] = _CPU_BLOCK_SIZE
         if settings.purpose == "embed":
             flags["runner"] = "pooling"
         if settings.adapters:

@@ -89,7 +89,9 @@ class Corrections:
                 continue
             review = Review(source, question, input_rows)
             settled = review.settled
-            if earlier and review.has_marks and question.needs.answers:
+            if question.needs.answers and not review.has_marks:  # A person gave each answer.
+                settled = [one._replace(about={}) for one in settled]
+            elif question.needs.answers and earlier:
                 settled = [_with_about(one, earlier(one.item.row)) for one in settled]
             finder.add(settled, "given")
             self._unmarked |= review.unmarked
@@ -110,7 +112,7 @@ class Corrections:
     def _add_up(self, found: Sequence[Found]) -> dict[Position, tuple[str, ...]]:
         """Gives each row what its corrections come to, and returns the places that this is from."""
         places: dict[Position, tuple[str, ...]] = {}
-        before_given: dict[Position, Json | None] = {}
+        before_given: dict[Position, tuple[Json | None, Json | None]] = {}
         for origin, correction, rows in found:
             positions = [item.row.position for item in rows]
             if origin == "migrated":
@@ -120,23 +122,28 @@ class Corrections:
             is_whole = self._is_whole(correction.values)
             for at in positions:
                 # The same table may be given again, when the model's answer is no longer known.
-                if origin != "given" or not self._repeats(at, correction.values):
-                    self._about[at] = correction.about
+                is_repeat = origin == "given" and self._repeats(at, correction.values)
                 if origin == "given":
-                    before_given.setdefault(at, self._values.get(at))
+                    before_given.setdefault(at, (self._values.get(at), self._about.get(at)))
+                if correction.about is not None or not is_repeat:
+                    self._about[at] = correction.about or None
                 if is_whole or at not in self._values:
                     self._values[at], places[at] = {}, ()
                 self._values[at] = self._merged(self._values[at], correction.values)
                 places[at] += (correction.place,)
         # The same command may be run again, so only what changes a row is stored.
-        changed = {at for at, values in before_given.items() if values != self._values[at]}
+        changed = {
+            at for at, old in before_given.items() if old != (self._values[at], self._about.get(at))
+        }
         for origin, correction, rows in found:
             if origin == "given" and any(item.row.position in changed for item in rows):
                 self.new.append(correction)
         return places
 
     def _repeats(self, position: Position, values: Json) -> bool:
-        return position in self._values and comparable(values) == comparable(self._values[position])
+        """Whether these are the values of a correction that holds only for some earlier answers."""
+        is_tied = self._about.get(position) is not None
+        return is_tied and comparable(values) == comparable(self._values[position])
 
     def _check(self, question: Question, places: dict[Position, tuple[str, ...]]) -> None:
         """Raises unless each row's values fit the job as it is now. Overruled ones need not."""

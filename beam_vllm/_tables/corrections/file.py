@@ -28,8 +28,8 @@ class Correction(NamedTuple):
             "sample": self.sample,
             "repeat": self.repeat,
             "unique": self.is_unique or None,
+            "about": self.about or None,
         }
-        which["about"] = self.about
         given = {name: value for name, value in which.items() if value is not None}
         named = {"question": self.question} if self.question else {}
         return to_json({**named, **self.values, "row": self.cells, **given}) + b"\n"

@@ -227,8 +227,9 @@ class _RecordsFile:
         for run, is_repair, least in self.questions:
             own = stats.questions.get(run.question, Stats()) if run.question else stats
             has_only_failed = stats.failures and not stats.has_answers
-            # A row that is now spared the question has lost nothing.
-            if has_only_failed or own.answers + own.totals["skipped"] < least:
+            # A question has lost nothing if it only skips more rows than it did.
+            only_skips = 0 < own.totals["skipped"] == stats.rows - own.answers
+            if has_only_failed or (own.answers < least and not only_skips):
                 self._keep_old_output(run.question, own, stats)
             questions[run.question] = {
                 "settings": run.settings,

@@ -202,7 +202,9 @@ class History:
 
     def least_answers(self) -> int:
         """Returns how many answers the run must have, or else the old output is the better one."""
-        is_edited = self._may_differ and differing(self._old.settings, self._now.run.settings)
+        is_edited = self._may_differ and bool(differing(self._old.settings, self._now.run.settings))
+        # Other earlier answers may lead to other requests, and the checkpoint keeps the old ones.
+        is_edited |= bool(self._now.question.needs.questions) and not self._now.fresh
         if self._workspace.overwrite or self._now.retry_failed or is_edited:
             return 0
         old = self._old  # A correction may have been taken back, so those do not count.

@@ -68,7 +68,8 @@ class Question:
         settings, self.needs, self.is_one_of_several = given.settings, needs, given.own is not None
         self.name, self.settings, self.is_batch = settings.name, settings, batch is not None
         options = table_options(model.task_class.name, settings)
-        options = options._replace(shares_text=self.is_one_of_several)
+        has_question = (given.own or {}).get("prompt") is not None
+        options = options._replace(shares_text=self.is_one_of_several, has_question=has_question)
         task = model.task(settings.request_fields)
         self.options = None if batch else options
         self.form, self.builder, self.plain_builder = _form_of(task, settings), builder, builder

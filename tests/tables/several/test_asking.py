@@ -255,7 +255,13 @@ def test_labels_go_first_for_a_short_text_and_last_for_a_long_one(job):
     job.tickets = [TICKETS[0], LONG]
     job({name: QUESTIONS[name] for name in ("topic", "urgent")})
     prompts = [text_of(one) for one in job.server.requests]
-    assert sum(prompt.startswith(LONG) and "\n- " in prompt for prompt in prompts) == 2
+    assert (
+        sum(
+            prompt.startswith(LONG) and prompt.endswith(("other only.", "yes or no only."))
+            for prompt in prompts
+        )
+        == 2
+    )
     assert sum(prompt.startswith("Classify") and LONG not in prompt for prompt in prompts) == 2
 
 

@@ -139,6 +139,9 @@ def test_in_a_marked_copy_an_answer_to_the_old_topic_is_asked_again_and_a_typed_
     lines = len(read_jsonl("out.corrections.jsonl"))
     job(corrections="checked.csv")
     assert len(read_jsonl("out.corrections.jsonl")) == lines
+    for given in ([{"id": 1, "reply": "Sorry about delivery."}], None):  # The old one, on purpose.
+        job(corrections=given)
+        assert read_csv()[1]["reply"] == "Sorry about delivery."
 
 
 def test_corrections_that_answer_no_question_are_refused(job):

@@ -103,8 +103,7 @@ class Person:
         try:
             run_job(**keys)
         except BeamVLLMError as stop:
-            # A changed topic may lead to a request that fails, and the old output is then kept.
-            assert self.answers_left == 0 or "is left as it was" in str(stop), stop
+            assert self.answers_left == 0, stop
         else:
             self.check()
         needed = {one for row in self.rows for one in self.expected(row)[2]}
