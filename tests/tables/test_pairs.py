@@ -158,6 +158,8 @@ def job_of(first, second):
         if "questions" in job:
             name = "mood_word" if "schema" in job else "mood"
         job["corrections"] = [{"id": CORRECTED, name: value}]
+    if "example_answer" in job and "schema" in job:
+        job["example_answer"] = "word"  # Among two fields, a column must say whose it is.
     if "vote_on" in job and "schema" in job:
         job["vote_on"] = "word"
     return job
