@@ -186,7 +186,9 @@ def build_plan(
     for place, given in enumerate(all_given):
         with errors_naming(None if given.own is None else names[place]):
             first, second = models_of(given, model, fallback)
-            needs = Needs(given, {one.name: one.form for one in questions}, names[place:])
+            # A job's only question can need no answer, so all that its templates name are cells.
+            later = () if given.own is None else names[place:]
+            needs = Needs(given, {one.name: one.form for one in questions}, later)
             given = _with_subject(given, needs, questions)
             question = Question(
                 *(first, given, needs, _builder(given, needs, source, is_first=not place)),

@@ -344,3 +344,11 @@ def test_a_preview_and_an_estimate_show_each_question(job):
     assert report.estimate.prompt_tokens.value == pytest.approx(30)
     job()
     assert job.asked == []
+
+
+def test_with_one_question_a_template_may_name_a_column_that_is_called_like_the_answer(job, model):
+    ask = AddAnswers(model(), prompt="{ticket}", system="The reference is {answer}.")
+    p = pipeline()
+    (row,) = finish(p, *(p | beam.Create([{"ticket": "Hi", "answer": "Hello"}]) | ask)).results
+    assert row["answer_2"] == "Hi"
+    assert job.server.bodies[0]["messages"][0]["content"] == "The reference is Hello."
