@@ -6,7 +6,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from beam_vllm._core import CONFIRMED, ConfigError, Json, Row, brief, cell_text, must_be, setting
+from beam_vllm._core import (
+    CONFIRMED,
+    TOKEN_KEYS,
+    ConfigError,
+    Json,
+    Row,
+    brief,
+    cell_text,
+    must_be,
+    setting,
+)
 from beam_vllm._evaluate.answered import EMPTY, AnsweredTable
 from beam_vllm._evaluate.equality import Equality, common_type
 from beam_vllm._evaluate.items import with_paired_items
@@ -25,7 +35,6 @@ from beam_vllm._evaluate.scores import (
 from beam_vllm._tables.values.given_tables import is_output_column, shared_columns
 
 _WRONG_ROWS, _ROWS_TRIED_LOOSELY, _MOST_LABELS_NAMED = 50, 1000, 10
-_TOKENS = ("prompt_tokens", "completion_tokens")
 
 
 def evaluate(
@@ -189,7 +198,7 @@ class _Comparison:
         for table, own, rules in zip(tables, self._answers, self._rules, strict=False):
             numbers = [table.beside(one, "confidence") for one in own]
             numbers += [table.beside(own[0], "confidence", whole_row=True), sample]
-            numbers += [table.beside(own[0], kind) for kind in _TOKENS]
+            numbers += [table.beside(own[0], kind) for kind in TOKEN_KEYS]
             table.load(
                 rules | self._rules[-1] if table is self._source else rules,
                 [*keys, *(matched if table is first else ())],
@@ -336,7 +345,7 @@ class _Comparison:
         """One for each field, and last that of whole rows. With one field, those are the same."""
         table, places, given = self._tables[number], self._places[number], self._given(number)
         failed = np.all([column.hashes == EMPTY for column in given], axis=0)
-        if tokens := table.beside(given[0].name, _TOKENS[1]):
+        if tokens := table.beside(given[0].name, TOKEN_KEYS[1]):
             # A record may be all nulls, and no value may be the right answer.
             may_be_empty = bool(given[1:]) | self._truth[0].is_empty
             failed &= np.isnan(table.numbers[tokens][places]) | ~may_be_empty
@@ -386,7 +395,7 @@ class _Comparison:
             whole.invented = sum(score.invented for score in scores[:-1])
             whole.missed = sum(score.missed for score in scores[:-1])
         whole.unpaired = table.size - self._paired
-        for kind in _TOKENS:
+        for kind in TOKEN_KEYS:
             counts = table.numbers.get(table.beside(given[0].name, kind) or "")
             if counts is not None and np.isfinite(counts[places]).any():
                 whole.tokens[kind] = float(np.nanmean(counts[places]))

@@ -8,14 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_vllm._core import Failure, InputError, Record, Row, plain, to_text
+from beam_vllm._core import TOKEN_KEYS, Failure, InputError, Record, Row, plain, to_text
 from beam_vllm._core.files import partitions_of
 from beam_vllm._io._input import MAX_ROW_CHARS, TOO_LONG, open_input, unreadable
 from beam_vllm._io._stats import Stats, whole_row
 
 _BATCH_ROWS = 256
 _ROW_GROUP_BYTES = 32 << 20
-_TOKEN_COLUMNS = ("prompt_tokens", "completion_tokens")
 # A column whose values fit none of these is text, with lists and objects as JSON.
 _TYPE_OF_KINDS = (
     ({"bool"}, pa.bool_()),
@@ -137,7 +136,7 @@ def _schema(stats: Stats, declared: Mapping[str, pa.DataType]) -> pa.Schema:
     }
     for name, free_name in stats.added_names().items():
         kinds = stats.added[name].kinds if name in stats.added else set()
-        found = pa.int64() if name in _TOKEN_COLUMNS else _type_of(kinds)
+        found = pa.int64() if name in TOKEN_KEYS else _type_of(kinds)
         types[free_name] = stats.layout.types.get(name) or found
     return pa.schema(types)
 

@@ -152,10 +152,9 @@ def make_step(model: ModelSpec, **given: Any) -> Step:
     if step.program is not None:
         check_program(step.program, needs_request=step.group_by_prefix and not step.request_fn)
     seconds("gather_seconds", step.gather_seconds)
-    shared = None if step.shared_dir is None else checked_folder(step.shared_dir)
     folder = None if step.checkpoint_dir is None else checked_folder(step.checkpoint_dir)
     model.task(step.inference_args).check_defaults()
-    return replace(step, checkpoint_dir=folder, shared_dir=shared)
+    return replace(step, checkpoint_dir=folder)
 
 
 def check_program(program: Any, *, needs_request: bool = False) -> None:
