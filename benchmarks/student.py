@@ -23,8 +23,10 @@ from typing import Any
 
 import beam_vllm
 from beam_vllm._tables.student import Census, DistinctText
+from beam_vllm._tables.student.pool import Lesson
+from beam_vllm._tables.student.promise import Goal
 from beam_vllm._tables.student.sample import key_of
-from beam_vllm._tables.student.training import Goal, Lesson, train
+from beam_vllm._tables.student.training import train
 from beam_vllm.testing import FakeEngine
 from benchmarks import command, forms, offline, report, servers, texts
 from benchmarks.cli_scale import measure

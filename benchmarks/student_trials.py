@@ -13,8 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from beam_vllm._tables.student import Census, DistinctText
+from beam_vllm._tables.student.pool import Lesson
+from beam_vllm._tables.student.promise import Goal
 from beam_vllm._tables.student.sample import key_of
-from beam_vllm._tables.student.training import Goal, Lesson, NoStudent, train
+from beam_vllm._tables.student.training import NoStudent, train
 
 SHARE, RECALL = 0.95, 0.8
 

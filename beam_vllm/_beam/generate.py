@@ -67,14 +67,14 @@ def run_step(
     check_image(elements.pipeline)
     patch_dask_runner(elements.pipeline.runner)
     for other in (one for one, _ in steps[1:] if one.checkpoint_dir):
-        elements = elements | f"Saved({other.question})" >> _NoteSaved(other)
+        elements = elements | f"Saved({other.question})" >> NoteSaved(other)
     items = regroup(elements, step, is_bounded=ends)
     ask = beam.ParDo(AskFn(steps, finish, prepared=items is not None), **sides)
     return (items or elements) | "Ask" >> ask.with_output_types(Any)
 
 
-class _NoteSaved(beam.PTransform):
-    """Gives each row of a table job what the checkpoint has for a step that is not the first."""
+class NoteSaved(beam.PTransform):
+    """Gives each row of a table job what the checkpoint has for a step."""
 
     def __init__(self, step: Step) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ from apache_beam.transforms.window import GlobalWindows
 from apache_beam.typehints.decorators import IOTypeHints
 from apache_beam.utils.windowed_value import WindowedValue
 
-from beam_vllm._beam.generate import run_step
+from beam_vllm._beam.generate import NoteSaved, run_step
 from beam_vllm._beam.metrics import StepMetrics
 from beam_vllm._beam.shuffling import Origin
 from beam_vllm._beam.streams import on_stream
@@ -24,7 +24,7 @@ from beam_vllm._tables.stages.base import Stage, TableSample
 from beam_vllm._tables.student import Census
 from beam_vllm.engines import Endpoint
 
-# A text's key, with its number of rows, its length, and its pickled `DistinctText`.
+# A text's key, with its number of rows, its size, and its pickled `DistinctText`.
 _Counted = tuple[bytes, tuple[int, int, bytes]]
 
 
@@ -180,6 +180,8 @@ class _RunStage(beam.PTransform):
         )
         if stage.step and stage.asks:
             rows = rows | "Answer" >> _Ask(stage, self._limits, self._sides)
+        if stage.needs_saved and stage.step and stage.step.checkpoint_dir:
+            rows = rows | "Saved" >> NoteSaved(replace(stage.step.anew(), reports_saved=False))
         if stage.has("process"):
             sides = {"prepared": AsSingleton(prepared[0])} if prepared else {}
             process = beam.ParDo(_ProcessFn(stage), **sides)
@@ -227,19 +229,19 @@ class _Prepare(beam.PTransform):
 
 def _text_of(item: Any, stage: Stage) -> Iterable[_Counted]:
     if text := stage.text_of(item):
-        yield text.key.to_bytes(8), (1, len(text.text), pickling.dumps(text))
+        yield text.key.to_bytes(8), (1, text.size, pickling.dumps(text))
 
 
 def _merged(equal: Iterable[tuple[int, int, bytes]]) -> tuple[int, int, bytes]:
     merged = (0, 0, b"")
-    for rows, length, text in equal:
-        merged = (merged[0] + rows, length, text) if rows else merged
+    for rows, size, text in equal:
+        merged = (merged[0] + rows, size, text) if rows else merged
     return merged
 
 
 def _census_of(text: _Counted) -> Census:
-    _, (rows, length, _) = text
-    return Census(rows, 1, rows * length)
+    _, (rows, size, _) = text
+    return Census(rows, 1, rows * size)
 
 
 def _is_drawn(text: _Counted, stage: Stage, census: Census) -> bool:

@@ -205,6 +205,7 @@ _OF_SETTING: dict[str, dict[str, Any]] = {
     "examples": {"read": readers.tables, "path": "file", "many": "words"},
     "example_answer": {"read": readers.texts, "many": "words"},
     "student": {"read": readers.switch_or(readers.share, True), "is_optional": True},
+    "student_may_miss": {"read": readers.texts, "many": "words"},
     "gather_seconds": {"read": readers.seconds},
     "ocr_model": {"read": readers.as_text, "path": "model"},
     "questions": {"read": lambda value: value},  # `description` reads each one's own keys.

@@ -14,7 +14,7 @@ from typing import Any
 
 from beam_vllm._core import JobRow
 from beam_vllm._steps.asker import Asker, RowAsker
-from beam_vllm._steps.work_item import NotAsked, Saved, WorkItem
+from beam_vllm._steps.work_item import NotAsked, WorkItem
 from beam_vllm._tasks import Answer, Outcome, PreparedRequest
 
 _SHORTEST_TO_WAIT_FOR = 4096  # In bytes. Hosted APIs cache no prompt of under 1,024 tokens.
@@ -23,7 +23,7 @@ _SHORTEST_TO_WAIT_FOR = 4096  # In bytes. Hosted APIs cache no prompt of under 1
 def with_saved_noted(item: WorkItem, question: str) -> Any:
     """Returns an item's row, which now holds what the checkpoint has for this question."""
     row: JobRow = item.element
-    return row if item.saved == Saved() else row.updated(question, saved=item.saved)
+    return row.updated(question, saved=item.saved) if any(item.saved) else row
 
 
 @dataclass(slots=True)

@@ -175,7 +175,7 @@ def read_saved(step: Step, task: Task, path: str) -> tuple[list[SavedReply], Sav
     counts = SavedCounts.of(part, step.settings(task))
     if step.shared_dir and not (counts[()] or path.startswith(step.checkpoint_dir or "")):
         return [], SavedCounts()  # These are the answers to another question.
-    return part.records, counts
+    return part.records, counts if step.reports_saved else SavedCounts()
 
 
 def index_saved(step: Step, task: Task) -> tuple[Index, SavedCounts]:

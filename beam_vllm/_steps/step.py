@@ -69,6 +69,7 @@ class Step:
     explain: Callable[[RowFault], RowFault] | None = None
     notes: Mapping[str, Any] = field(default_factory=dict)  # More settings that keys depend on.
     saved_since: float = 0  # Answers that were saved before this time are asked again.
+    reports_saved: bool = True  # Off if a later step counts and logs the same saved answers.
     output_id: str = ""  # Marks the saved answers as those of one output.
     readers: Readers = Readers()  # Who may read the saved answers.
     first_paths: FirstPaths = FirstPaths()  # How keys spell the paths of documents.

@@ -27,6 +27,7 @@ _FEW_ROWS = 100  # With fewer, skewed lengths make a range miss more often than 
 _FEWEST_TIMES = 4
 _LEAST_TIME_ERROR = 0.05  # A machine's speed drifts, whatever the sample.
 _LEAST_ERROR_OF_BOUNDS = 0.25  # A batch or two are over soon, so they feel that drift more.
+_STUDENT_TRIAL = 3_000  # On fewer rows, a student's sample and check are most of the table.
 _INDENT = 16
 
 
@@ -100,10 +101,13 @@ class _Measurements:
         answering = {stage.turn for stage in self._plan.stages if stage.answers}
         first = next((stage for stage in times if stage.turn in answering), None)
         seconds = _sum([*filter(None, times.values())]) if first and times[first] else None
+        tokens = [_total(own_sizes, own, self._sizes) for own in (read, written)]
+        least = self._least_share()
+        seconds = seconds and _down_to(least, seconds)
         figures = Estimate(
             self._rows,
-            _total(own_sizes, read, self._sizes),
-            _total(own_sizes, written, self._sizes),
+            _down_to(least, tokens[0]),
+            _down_to(least, tokens[1]),
             seconds,
             _scaled(seconds, price / 3600) if seconds and price is not None else None,
         )
@@ -111,6 +115,21 @@ class _Measurements:
         text, notes = spell("\n".join(lines), self._plan.spelling), self._notes()
         summary = [spell(note, self._plan.spelling) for note in notes]
         return replace(report, estimate=figures, text=text, summary=summary)
+
+    def _rows_of(self, question: str) -> int:
+        """Returns about how many of the table's rows a question is put to."""
+        share = min(1, self._of_question[question][0] / len(self._sink.records))
+        return round(share * len(self._sizes))
+
+    def _least_share(self) -> float:
+        """Returns the share of the tokens that is left if every student takes all that it can."""
+        tokens = {name: own[1:].sum() for name, own in self._of_question.items()}
+        saved = sum(
+            tokens.get(one.question, 0) * (1 - one.least_share_asked(self._rows_of(one.question)))
+            for one in self._plan.stages
+            if one.needs_sample
+        )
+        return float(1 - saved / max(1, sum(tokens.values())))
 
     def _seconds_of(self, stage: Stage) -> Range | None:
         """Returns the time that a stage's model would take, or None if too few rows show it."""
@@ -165,6 +184,23 @@ class _Measurements:
                 count = math.ceil(enough / self._plan.rows_for_each)
                 yield f"{indent}For one figure, try {set_to('estimate', count)}."
 
+    def _student_note(self, stage: Stage) -> str:
+        rows, name = self._rows_of(stage.question), setting(stage.name)
+        if (share := stage.least_share_asked(rows)) == 1:
+            return f"This table is too small for {name} to save anything."
+        note = (
+            f"With {name}, the model gets from about {share * rows:,.0f} to all of {rows:,} rows. "
+            "The figures are for all of them, and the low ends are for the fewest."
+        )
+        if rows >= 3 * _STUDENT_TRIAL:
+            count = round(_STUDENT_TRIAL * len(self._sizes) / rows)
+            note += (
+                f" To narrow that, run {set_to('sample', count)} and read the student's summary. "
+                "The whole table usually saves a larger share, and reuses those answers if both "
+                f"runs have one {setting('checkpoint_dir')}."
+            )
+        return note
+
     def _notes(self) -> Iterator[str]:
         step = self._plan.first_step
         if step.group_by_prefix:
@@ -172,11 +208,8 @@ class _Measurements:
                 "The real run groups its rows by prefix, which a sample cannot show. It should be "
                 "quicker."
             )
-        for name in dict.fromkeys(one.name for one in self._plan.stages if one.needs_sample):
-            yield (
-                f"This is for the model on every row. What {setting(name)} saves shows only "
-                "in the real run."
-            )
+        for stage in (one for one in self._plan.stages if one.needs_sample):
+            yield f"{stage.question}: " * bool(stage.scope) + self._student_note(stage)
         if self._plan.has_several:
             yield "Prompt tokens count a text for each question, even where it is read only once."
         if folder := self._plan.checkpoint_dir:
@@ -220,6 +253,10 @@ def _sum(parts: Sequence[Range]) -> Range:
 def _scaled(figure: Range, factor: float) -> Range:
     value = None if figure.value is None else figure.value * factor
     return Range(value, figure.low * factor, figure.high * factor)
+
+
+def _down_to(share: float, figure: Range) -> Range:
+    return figure._replace(low=figure.low * share)
 
 
 def _show(figure: Range, form: Callable[[float], str]) -> str:

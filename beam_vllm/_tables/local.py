@@ -190,21 +190,21 @@ class _SampledRowFile(_RowFile):
 
     def __init__(self, stage: Stage) -> None:
         super().__init__()
-        self._stage, self._characters = stage, 0
+        self._stage, self._size = stage, 0
         self._keys, self._places = array.array("Q"), array.array("q")
 
     def append(self, item: JobRow) -> None:
         if text := self._stage.text_of(item):
             self._keys.append(text.key)
             self._places.append(len(self))
-            self._characters += len(text.text)
+            self._size += text.size
         super().append(item)
 
     def sample(self) -> TableSample:
         if not self._keys:
             return TableSample()
         keys, first, counts = np.unique(self._keys, return_index=True, return_counts=True)
-        census = Census(len(self._keys), len(keys), self._characters)
+        census = Census(len(self._keys), len(keys), self._size)
         is_drawn = self._stage.is_drawn(census, keys, counts)
         places = np.asarray(self._places)[first][is_drawn].tolist()
         texts = (self._stage.text_of(self[place]) for place in places)

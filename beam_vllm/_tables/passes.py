@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, Self
 
+from beam_vllm._core import JobRow
 from beam_vllm._steps import FailureLimit, LocalPass, Step
 from beam_vllm._tasks import Outcome
 
@@ -63,9 +64,14 @@ class Passes:
         self.seconds[step.id] += time.monotonic() - began
         return [outcome.output for outcome in outcomes]
 
-    def has_saved(self, step: Step, row: Any) -> bool:
-        """Whether a pass that has begun has a saved answer for this row."""
-        return step.id in self._passes and self._passes[step.id].has_saved(row)
+    def has_saved(self, step: Step, row: JobRow) -> bool:
+        """Whether an earlier run has paid for this row.
+
+        A pass that has begun knows that. In a pipeline, the row itself has been told.
+        """
+        if step.id in self._passes:
+            return self._passes[step.id].has_saved(row)
+        return row.state(step.question).saved is not None
 
     def _pass_of(self, step: Step) -> LocalPass:
         if step.id not in self._passes:

@@ -198,13 +198,8 @@ def build_plan(
                 batch=batch,
                 output_format=sink.format if sink else "",
             )
-            # The scan saw only the first question's prompts, so it decides for all.
-            is_grouped = (
-                models[names[0]].first.group_by_prefix
-                if place and not question.settings.program
-                else _is_grouped(question, first, source)
-            )
-            asking: Json = {"group_by_prefix": is_grouped}
+            first_step = models[names[0]].first if place else None
+            asking: Json = {"group_by_prefix": _is_grouped(question, first, source, first_step)}
             asking |= {"first_paths": source.scan.first_paths} if source else {}
             models[question.name] = QuestionModels(question, first, second, fields, asking)
             questions.append(question)
@@ -291,11 +286,20 @@ def _check_examples(questions: Sequence[Question]) -> None:
         LOG.warning(f"{setting('examples')} has no answer for these, so they get none: {lacking}.")
 
 
-def _is_grouped(question: Question, model: ModelSpec, source: Source | None) -> bool:
-    """Whether rows are sorted by their prefixes: as the user says, or else as the scan shows."""
+def _is_grouped(
+    question: Question, model: ModelSpec, source: Source | None, first_step: Step | None
+) -> bool:
+    """Whether rows are sorted by their prefixes: as the user says, or else if that saves work.
+
+    `first_step` is that of the job's first question, if this is a later one.
+    """
     settings = question.settings
     if settings.group_by_prefix is not None or settings.program:
         return bool(settings.group_by_prefix)
+    if question.examples and not question.examples.are_all_shown:
+        return True
+    if first_step:  # The scan saw only the first question's prompts, so it decides for all.
+        return first_step.group_by_prefix
     if not (source and source.scan.is_whole):
         return False
     task = replace(model, table=question.options).task(settings.request_fields)

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar, Unpack, overload
 
 import cloudpickle
 
-from beam_vllm._core import LOG, RowError, dropped_interrupts_resent
+from beam_vllm._core import LOG, RowError, dropped_interrupts_resent, spell
 from beam_vllm._tables.corrections import unmarked_warning
 from beam_vllm._tables.display import Display
 from beam_vllm._tables.ends.sink import Sink
@@ -111,7 +111,7 @@ def _table_of(report: Report) -> Any:
     """Returns a report's table, and says those things in the report that a caller must not miss."""
     for lines in report.details["findings"].values():
         for line in lines:
-            print(line, file=sys.stderr)
+            print(spell(line), file=sys.stderr)
     if count := report.details["unmarked_changes"]:
         LOG.warning(unmarked_warning(count))
     return report.table

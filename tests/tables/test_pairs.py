@@ -56,6 +56,7 @@ VALUES = {
     "example_answer": {"example_answer": "gold", "examples": EXAMPLES},
     "examples_per_row": {"examples_per_row": 2, "examples": EXAMPLES},
     "student": {"student": True} | LABELS,
+    "student_may_miss": {"student_may_miss": "no", "student": True} | LABELS,
     "embedder": {"embedder": "vectors", "examples": EXAMPLES},
     "confidence": {"confidence": True} | LABELS,
     "min_confidence": {"min_confidence": 0.5} | LABELS,

@@ -23,7 +23,7 @@ from beam_vllm._tables.values.input_rows import InputRows
 # A job's record has these settings, and a checkpoint's part does not.
 _NOT_IN_A_PART = frozenset(
     {"vote", "vote_on", "combine_prompt", "fallback", "program", "student", "examples", "embedder"}
-    | {"ocr_model"}
+    | {"ocr_model", "student_may_miss"}
 )
 
 

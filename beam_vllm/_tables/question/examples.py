@@ -194,29 +194,45 @@ class Examples:
     def are_all_shown(self) -> bool:
         return len(self.items) <= self.count
 
-    def places_for(self, text: str, likeness: Callable[[], np.ndarray]) -> tuple[int, ...]:
+    def places_for(
+        self, text: str, likeness: Callable[[], np.ndarray], near: Callable[[int], Sequence[int]]
+    ) -> tuple[int, ...]:
         """Returns the places of the examples for a text, which never include its own answer.
 
-        `likeness` gives each example's score.
+        They are its nearest example and those nearest to that one. So rows with the same nearest
+        example begin with the same words, which the engine then reads once.
+
+        Args:
+            likeness: Gives each example's likeness to the text.
+            near: Gives the examples that are most like the one at a place, by `most_alike`.
         """
         own = np.flatnonzero(self._identities == _identity(text)).tolist()
-        if self.are_all_shown:  # In one order, so that the prefix cache holds them.
+        if self.are_all_shown or len(own) == len(self.items):  # In one order, for the prefix cache.
             return tuple(place for place in range(len(self.items)) if place not in own)
         scores = likeness()
         scores[own] = -np.inf
-        least = np.partition(scores, -self.count)[-self.count]
+        nearest = int(scores.argmax())
+        others = [place for place in near(nearest) if place != nearest and place not in own]
+        return (*reversed(others[: self.count - 1]), nearest)
+
+    def most_alike(self, scores: np.ndarray) -> list[int]:
+        """Returns the places of the highest scores, with one to spare for a row's own example."""
+        count = min(self.count + 1, len(scores))
         # Of equally alike examples the earlier ones win, so that a new one changes few prompts.
-        best = np.flatnonzero(scores >= least)
-        best = best[np.argsort(-scores[best], kind="stable")[: self.count]]
-        return tuple(place for place in best[::-1].tolist() if place not in own)
+        best = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
+        return list(best[np.argsort(-scores[best], kind="stable")[:count]].tolist())
 
     @functools.cached_property
     def _by_text(self) -> Callable[[str], tuple[int, ...]]:
         """A row's request is made more than once, so its choice is remembered."""
 
         @functools.lru_cache(maxsize=_REMEMBERED_ROWS)
+        def near(place: int) -> list[int]:
+            return self.most_alike(self._by_ngram.likeness(self.items[place].text))
+
+        @functools.lru_cache(maxsize=_REMEMBERED_ROWS)
         def choose(text: str) -> tuple[int, ...]:
-            return self.places_for(text, lambda: self._by_ngram.likeness(text))
+            return self.places_for(text, lambda: self._by_ngram.likeness(text), near)
 
         return choose
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 FEATURES = 1 << 18
-LONGEST_TEXT = 1500  # In characters. The start of a long text says what it is about.
+_LONGEST_TEXT = 1500  # In characters. The start of a long text says what it is about.
 _BATCH_CHARACTERS = 200_000
 _LENGTHS = range(2, 6)
 _PRIME, _MIXER = np.uint32(1_000_003), np.uint32(2_654_435_761)
@@ -26,7 +26,7 @@ def ngram_counts(texts: Sequence[str]) -> Any:
     """
     from scipy import sparse
 
-    padded = [f" {plain_text(text[:LONGEST_TEXT])} " for text in texts]
+    padded = [f" {plain_text(text[:_LONGEST_TEXT])} " for text in texts]
     codes = np.frombuffer("".join(padded).encode("utf-32-le", "replace"), np.uint32)
     sizes = np.fromiter(map(len, padded), np.int64, len(padded))
     ends = sizes.cumsum()
@@ -47,15 +47,21 @@ def ngram_counts(texts: Sequence[str]) -> Any:
 
 
 def counts_in_batches(texts: Sequence[str]) -> Iterator[tuple[slice, Any]]:
-    """Yields each batch's place among the texts, and its `ngram_counts`.
+    """Yields each batch's place among the texts, and its `ngram_counts`."""
+    for batch in batches([min(len(text), _LONGEST_TEXT) for text in texts]):
+        yield batch, ngram_counts(texts[batch])
 
-    Counting briefly needs many times the memory of its result, so a batch is small.
+
+def batches(lengths: Sequence[int]) -> Iterator[slice]:
+    """Divides texts of these lengths into batches that are small enough to count at once.
+
+    Counting briefly needs many times the memory of its result.
     """
     start = characters = 0
-    for end, text in enumerate(texts, 1):
-        characters += min(len(text), LONGEST_TEXT)
-        if characters >= _BATCH_CHARACTERS or end == len(texts):
-            yield slice(start, end), ngram_counts(texts[start:end])
+    for end, length in enumerate(lengths, 1):
+        characters += length
+        if characters >= _BATCH_CHARACTERS or end == len(lengths):
+            yield slice(start, end)
             start, characters = end, 0
 
 

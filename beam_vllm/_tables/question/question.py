@@ -145,7 +145,7 @@ class Question:
         settings, examples = self.settings, self.examples
         own = {name: getattr(settings, name) for name in ("vote", "vote_on", "combine_prompt")}
         own["examples"] = examples and [examples.count, *map(list, examples.items)]
-        own["student"] = settings.student_share
+        own["student"], own["student_may_miss"] = settings.student_share, settings.labels_to_miss
         if settings.program:
             values = values_read_by(settings.program)
             # A stored digest may include this package's own names, so none is compared with it.

@@ -6,7 +6,7 @@ import os
 import re
 import runpy
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypedDict, TypeVar
 
@@ -22,6 +22,7 @@ from beam_vllm._core import (
     set_to,
     setting,
     spell,
+    to_text,
 )
 from beam_vllm._tasks import AnyOf, ModelLike, positive_int, read_choices
 
@@ -36,8 +37,9 @@ NEEDS = {
     "multi_label": "choices",
     "example_answer": "examples",
     "examples_per_row": "examples",
+    "student_may_miss": "student",
 }
-_LISTS = frozenset({"choices", "image", "example_answer"})
+_LISTS = frozenset({"choices", "image", "example_answer", "student_may_miss"})
 _DEFAULT_SHARE = 0.95
 _TOO_LONG_MODES = ("fail", "truncate", "split")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -67,6 +69,7 @@ class TableKeywords(TypedDict, total=False):
     example_answer: str | Sequence[str] | None
     examples_per_row: int | None
     student: bool | float | None
+    student_may_miss: str | Sequence[str] | None
     embedder: ModelLike | None
     show_form: bool | None
     thinking: bool | None
@@ -114,15 +117,17 @@ class TableSettings:
         "Select and classify otherwise read a choices column.")
     multi_label: bool = _setting(False, "", "Answer with a list of any number of the choices.")
     examples: Any = _setting(
-        None, "FILE", "One or more tables of rows with right answers. Each prompt shows those "
-        "most like it.")
+        None, "FILE", "One or more tables of rows with right answers. Each prompt shows some "
+        "that are like its row.")
     example_answer: str | Sequence[str] | None = _setting(
         None, "COLUMN", "The examples' column of right answers, or one for each of the schema's "
         "fields.")
-    examples_per_row: int = _setting(4, "N", "How many examples a prompt shows (4).")
+    examples_per_row: int = _setting(8, "N", "How many examples a prompt shows (8).")
     student: bool | float = _setting(
         False, "SHARE", "Let a small classifier learn from the model's labels, and take the rows "
         "that it is sure of. This share of the table (0.95) still gets the model's label.")
+    student_may_miss: str | Sequence[str] | None = _setting(
+        None, "LABEL", "Labels whose rows the student need not protect, such as other.")
     embedder: Any = _setting(
         None, None, "An embedding model, by whose vectors the examples and the student compare "
         "rows.")
@@ -162,8 +167,8 @@ class TableSettings:
     checkpoint_dir: str | os.PathLike[str] | None = _setting(
         None, "FOLDER", "Save answers here as they arrive, so that a rerun asks only for the rest.")
     group_by_prefix: bool | None = _setting(
-        None, "", "Send rows that start alike together, for the prefix cache. By default, where a "
-        "scan of the whole input shows that this saves work.")
+        None, "", "Send rows that start alike together, for the prefix cache. By default, with "
+        "examples, and where a scan of the whole input shows that this saves work.")
     max_failure_ratio: float | None = _setting(
         None, "X", "Fail the job if a larger share of its rows fails. By default it fails if the "
         "first 100 all do, unless it is a stream.")
@@ -214,6 +219,8 @@ class TableSettings:
         is_share = isinstance(self.student, float) and 0.5 <= self.student < 1
         if not (is_share or isinstance(self.student, bool)):
             raise must_be("student", "a share from 0.5 to under 1, such as 0.95", self.student)
+        if not isinstance(self.student_may_miss, str | Collection | None):
+            raise must_be("student_may_miss", "a label, or a list of them", self.student_may_miss)
         is_described = isinstance(self.choices, Mapping) and any(self.choices.values())
         if is_described and not self.show_form:
             raise ConfigError(
@@ -247,6 +254,12 @@ class TableSettings:
     def student_share(self) -> float:
         """The share of the table that must get the model's label, or 0 if there is no student."""
         return _DEFAULT_SHARE if self.student is True else self.student or 0
+
+    @property
+    def labels_to_miss(self) -> list[str]:
+        """The names in `student_may_miss`, in a fixed order."""
+        given = self.student_may_miss
+        return [given] if isinstance(given, str) else sorted(map(to_text, given or ()))
 
     def is_given(self, name: str) -> bool:
         """Whether it differs from its default. A DataFrame cannot be compared with one."""

@@ -36,6 +36,7 @@ class Stage:
         may_settle: Whether it may spare later models a row.
         reads_input: Whether it knows rows by their places, so that one worker must read them all.
         needs_sample: Whether `prepare` learns from the whole table, by `text_of` and `is_drawn`.
+        needs_saved: Whether `process` asks its passes which rows have a saved answer.
         batch_size: The most rows that `process` is given at once. If that is more than one, it must
             give one row for each, in their order.
         rows_for_each: How many rows it gives for each one.
@@ -46,7 +47,7 @@ class Stage:
     scope = ""
     step: Step | None = None
     beside: Sequence[Step] = ()
-    asks = answers = reads_input = needs_sample = False
+    asks = answers = reads_input = needs_sample = needs_saved = False
     may_settle = True
     batch_size = rows_for_each = 1
     added_types: Mapping[str, Any] = MappingProxyType({})
@@ -89,6 +90,10 @@ class Stage:
 
     def is_drawn(self, census: Census, keys: Any, rows: Any) -> Any:
         """Says for texts with these keys and numbers of rows whether the sample has each."""
+        raise NotImplementedError
+
+    def least_share_asked(self, rows: int) -> float:
+        """For a stage with a sample, returns the least share of so many rows that it passes on."""
         raise NotImplementedError
 
     def findings(self, prepared: Any, sources: Mapping[str, int], rows: int) -> Iterable[str]:

@@ -62,7 +62,11 @@ class Embed(Stage):
     def _with_examples(self, item: JobRow, vector: np.ndarray, example_vectors: Any) -> JobRow:
         if examples := self._examples:
             text = self._builder.likeness_text(self._builder.row_of(item))
-            places = examples.places_for(text, lambda: example_vectors @ vector)
+            places = examples.places_for(
+                text,
+                lambda: example_vectors @ vector,
+                lambda place: examples.most_alike(example_vectors @ example_vectors[place]),
+            )
             item = examples.shown_only(item, places)
         return item.updated(
             self.question, vector=_shortened(vector) if self._keeps_vectors else None

@@ -59,6 +59,8 @@ class AskTogether(Stage):
     asks = answers = True
 
     def __init__(self, stages: Sequence[AskModel]) -> None:
+        # The first one's prompts decide the order of the rows, so it must be one that sorts them.
+        stages = sorted(stages, key=lambda stage: not stage.step.group_by_prefix)
         first, self._stages = stages[0], stages
         super().__init__(first.question)
         self.name, self.scope = first.name, f"({','.join(one.question for one in stages)})"

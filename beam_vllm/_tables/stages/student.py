@@ -26,7 +26,7 @@ class UseStudent(Stage):
 
     step: Step
     name = STUDENT
-    answers = needs_sample = True
+    answers = needs_sample = needs_saved = True
     batch_size = 2_000  # The classifier is far quicker on many rows at once.
 
     def __init__(
@@ -46,6 +46,9 @@ class UseStudent(Stage):
     def is_drawn(self, census: Census, keys: Any, rows: Any) -> Any:
         return census.is_drawn(keys, rows, self._student.share)
 
+    def least_share_asked(self, rows: int) -> float:
+        return self._student.least_share_asked(rows)
+
     def prepare(self, passes: Passes, sample: TableSample) -> TrainedStudent:
         ask = functools.partial(passes.outputs, self.step)
         embedder = self._embedder
@@ -62,7 +65,7 @@ class UseStudent(Stage):
             elif record and not passes.has_saved(self.step, item):
                 yield item.updated(self.question, record=record, is_settled=True, vector=None)
             else:
-                yield item.updated(self.question, vector=None)
+                yield item.updated(self.question, vector=None, saved=None)
 
     def findings(
         self, prepared: TrainedStudent, sources: Mapping[str, int], rows: int

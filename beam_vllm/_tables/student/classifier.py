@@ -1,71 +1,12 @@
-"""A linear classifier of texts, on their character n-grams and an embedder's vectors."""
+"""A linear classifier of encoded texts, and how its scores become probabilities."""
 
 import warnings
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_vllm._tables.question import ngrams
-
-_MOST_WEIGHTS = 8_000_000  # With many labels, the rarest n-grams are left out to save memory.
-_REGULARIZATION = 0.5  # Scikit-learn's C.
-
-
-class Text(Protocol):
-    @property
-    def text(self) -> str: ...
-
-    @property
-    def vector(self) -> Any:
-        """None if the job has no embedder."""
-
-
-@dataclass(frozen=True)
-class Features:
-    """Turns texts into rows of numbers."""
-
-    rarities: np.ndarray
-    columns: np.ndarray  # The n-grams that are used.
-    mean_vector: np.ndarray | None
-
-    @classmethod
-    def fit(cls, sample: Sequence[Text], label_count: int) -> tuple["Features", Any]:
-        """From a sample of the table's texts, whose own rows of numbers it gives too."""
-        counted = list(_counted(sample))
-        texts_with = np.asarray(sum(ngrams.texts_with(counts) for _, counts in counted))
-        rarities, shared = ngrams.rarity(texts_with, len(sample)), np.flatnonzero(texts_with > 1)
-        commonest = np.argsort(rarities[shared], kind="stable")[: _MOST_WEIGHTS // label_count]
-        has_vectors = sample[0].vector is not None
-        mean = np.mean([one.vector for one in sample], axis=0) if has_vectors else None
-        features = cls(rarities, np.sort(shared[commonest]), mean)
-        # Each batch's counts are let go as soon as they are used.
-        return features, features._matrix(counted.pop(0) for _ in range(len(counted)))
-
-    def of(self, texts: Sequence[Text]) -> Any:
-        return self._matrix(_counted(texts))
-
-    def _matrix(self, counted: Iterator[tuple[Sequence[Text], Any]]) -> Any:
-        from scipy import sparse
-
-        parts = []
-        for batch, counts in counted:
-            ngrams.normalize(counts, self.rarities)
-            part = counts[:, self.columns]
-            if self.mean_vector is not None:
-                # Some models put all their vectors close together, so the common part is removed.
-                own = np.array([one.vector for one in batch], np.float32) - self.mean_vector
-                own /= np.linalg.norm(own, axis=1, keepdims=True).clip(1e-9)
-                part = sparse.hstack([part, sparse.csr_matrix(own)], "csr")
-            parts.append(part)
-        return sparse.vstack(parts, "csr")
-
-
-def _counted(texts: Sequence[Text]) -> Iterator[tuple[Sequence[Text], Any]]:
-    """Yields the texts in batches, each with the counts of its n-grams."""
-    for batch, counts in ngrams.counts_in_batches([one.text for one in texts]):
-        yield texts[batch], counts
+_REGULARIZATION = 2.0  # Scikit-learn's C.
 
 
 @dataclass(frozen=True)

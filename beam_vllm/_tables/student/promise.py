@@ -11,29 +11,70 @@ limit just before the right one of the check's errors keeps the unseen ones with
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 RECALL = 0.8  # The least share of each label's rows that get that label.
-# The chances that the limits fail. Those of a label add up to 5%.
-_SHARE_RISK, _RECALL_RISK, _LABEL_COUNT_RISK = 0.03, 0.04, 0.01
-_RARE_LABEL = 0.01  # The check grows to vouch for a label with this share of the table.
+
+_SHARE_RISK, _RECALL_RISK = 0.045, 0.05  # The chances that the limits fail.
+_RARE_LABEL = 0.01  # The check grows for a label with this share of the table, but no further.
 _MOST_FOR_A_LABEL, _LARGEST_RATE = 0.25, 0.5  # Shares of the table that the check may grow to.
+_LEAST_CONFIDENCE = 0.5  # The promise would often allow a mere guess, which saves little.
+
+
+class Goal(NamedTuple):
+    """What the student must achieve."""
+
+    label_count: int
+    share: float  # Of the table, which must have the model's label.
+    min_confidence: float = 0  # The job's.
+    may_miss: Sequence[int] = ()  # The labels that the user has given up.
+
+    @property
+    def most_risk(self) -> float:
+        """The student takes no row with a larger chance of a wrong label."""
+        return 1 - max(self.min_confidence, _LEAST_CONFIDENCE)
+
+    @property
+    def is_protected(self) -> np.ndarray:
+        """Says for each label whether it must keep its rows."""
+        return np.isin(np.arange(self.label_count), self.may_miss, invert=True)
+
+    def can_be_checked(self, rows: int, rate: float) -> bool:
+        """Whether a check that finds no error at all would vouch for the share."""
+        return bool(_allowed(_budget(rows, self.share), _SHARE_RISK, rate) >= 0)
+
+    def allowed_errors(
+        self, rows: int, label_rows: np.ndarray, rate: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns how many errors of each kind the check may find, and which labels are rare.
+
+        A label is rare if the check cannot vouch for it even by finding no error. It is then
+        allowed none. `label_rows` may be estimates from that same check: the errors that it finds
+        count toward them, which more than makes up for their noise.
+        """
+        budgets = np.array([_budget(rows, self.share), *_budget(label_rows, RECALL)])
+        allowed = _allowed(
+            budgets, np.array([_SHARE_RISK] + [_RECALL_RISK] * len(label_rows)), rate
+        )
+        allowed[1:][~self.is_protected] = np.inf
+        return np.maximum(allowed, 0), allowed[1:] < 0
 
 
 def check_rates(rows: int, share: float, rarest_label: float) -> list[float]:
-    """The chances of a row to be in the check that are worth trying, from the lowest.
+    """Returns the chances of a row to be in the check that are worth trying, from the lowest.
 
     A larger check costs requests, but lets the student come closer to its budgets of errors.
     `rarest_label` is the number of rows that the rarest label has.
     """
-    usual = 0.5 * (rows / math.sqrt(1 - share)) ** (2 / 3) / rows
+    usual = 0.36 * (rows / math.sqrt(1 - share)) ** (2 / 3) / rows
     for_share = 1.01 * (1 - _SHARE_RISK ** (1 / (_budget(rows, share) + 1)))
-    # The label's size will be known only roughly, so plan for one that is smaller.
-    budget = _budget(0.7 * max(rarest_label, _RARE_LABEL * rows), RECALL)
+    # The label's size is known only roughly, so plan for one that is smaller.
+    budget = _budget(0.6 * max(rarest_label, _RARE_LABEL * rows), RECALL)
     for_label = min(1 - _RECALL_RISK ** (1 / (budget + 1)), _MOST_FOR_A_LABEL)
-    rates = np.clip(usual * np.array([1, 1.5, 2.25]), max(for_share, for_label), None)
+    rates = np.clip(usual * 1.4 ** np.arange(6), max(for_share, for_label), None)
     return sorted({*np.minimum(rates, _LARGEST_RATE).tolist()})
 
 
@@ -55,36 +96,16 @@ def errors_of(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.column_stack([is_wrong, has_label & is_wrong[:, None]])
 
 
-def least_label_rows(known: np.ndarray, in_check: np.ndarray, rate: float) -> np.ndarray:
-    """A lower bound on each label's rows, from those known before the check and those in it."""
-    from scipy.stats import nbinom
-
-    unseen = nbinom.ppf(_LABEL_COUNT_RISK, np.maximum(in_check, 1), rate) * (in_check > 0)
-    return np.asarray(known + in_check + unseen)
-
-
-def allowed_errors(rows: int, share: float, label_rows: np.ndarray, rate: float) -> np.ndarray:
-    """How many errors of each kind the check may find. It is -1 where it cannot vouch for any."""
+def _allowed(budgets: Any, risks: Any, rate: float) -> np.ndarray:
+    """Returns how many errors the check may find, or -1 where even none would prove too little."""
     from scipy.stats import binom
 
-    budgets = np.array([_budget(rows, share), *_budget(label_rows, RECALL)])
-    risks = np.array([_SHARE_RISK, *[_RECALL_RISK] * len(label_rows)])
     # Over `budget` unseen errors come before the check's error number k + 1 only if the check has
     # at most k of the first `budget + k + 1` errors. Counting just `budget + 1` errs to be safe.
     allowed = binom.ppf(risks, budgets + 1, rate) - 1
     for _ in range(3):  # Each step counts more of those errors, and stays safe.
-        allowed = binom.ppf(risks, budgets + 1 + np.maximum(allowed, 0), rate) - 1
+        allowed = binom.ppf(risks, budgets + 2 + allowed, rate) - 1
     return np.asarray(allowed)
-
-
-def guarded(allowed: np.ndarray, label_rows: np.ndarray, rows: int) -> np.ndarray:
-    """Settles the labels for which the check cannot vouch.
-
-    Such a label may have no error in the check. Only a very rare one has no limit, as one stray
-    answer of the model's would otherwise cost most of the saving.
-    """
-    is_very_rare = np.array([False, *(label_rows < _RARE_LABEL / 2 * rows)])
-    return np.where(allowed >= 0, allowed, np.where(is_very_rare, np.inf, 0))
 
 
 def limits(risks: np.ndarray, errors: np.ndarray, allowed: np.ndarray, most: float) -> np.ndarray:
@@ -92,18 +113,27 @@ def limits(risks: np.ndarray, errors: np.ndarray, allowed: np.ndarray, most: flo
 
     The first limit is at most `most`. Rows beyond it are never taken, so their errors do not count.
     """
-    found = np.full(len(allowed), most)
-    for kind in range(len(allowed)):
-        counted = np.flatnonzero((errors[:, kind] > 0) & (risks[:, 0] < found[0]))
+    found, is_within = np.full(len(allowed), most), risks[:, 0] < most
+    # Each limit spares the later ones some errors, so the strictest label comes first.
+    for kind in [0, *(1 + np.argsort(allowed[1:], kind="stable"))]:
+        counted = np.flatnonzero((errors[:, kind] > 0) & is_within)
         if errors[counted, kind].sum() > allowed[kind]:
             order = counted[np.argsort(risks[counted, kind], kind="stable")]
             first = np.searchsorted(errors[order, kind].cumsum(), allowed[kind], "right")
             found[kind] = risks[order[min(first, len(order) - 1)], kind]
+            is_within &= risks[:, kind] < found[kind]
     return found
 
 
 def is_taken(risks: np.ndarray, limits: np.ndarray) -> np.ndarray:
     return np.asarray((risks < limits).all(axis=1))
+
+
+def costly_labels(risks: np.ndarray, limits: np.ndarray) -> list[int]:
+    """Returns the labels whose own limit rules out most of the rows within the first limit."""
+    is_sure = risks[:, 0] < limits[0]
+    ruled_out = (risks[is_sure, 1:] >= limits[1:]).sum(axis=0)
+    return np.flatnonzero(ruled_out > is_sure.sum() / 2).tolist()
 
 
 class Agreement(NamedTuple):

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from beam_vllm._tables.student import promise
+from beam_vllm._tables.student.features import size_of
 
-_POOL_CHARACTERS = 6_000_000  # Each becomes about 32 bytes of features.
-_SMALLEST_POOL, _LARGEST_POOL = 4_000, 40_000
+_POOL_BYTES = 200_000_000
+_SMALLEST_POOL, _LARGEST_POOL = 1_000, 40_000
 _LARGEST_CHECK = 20_000
 
 
@@ -25,6 +26,11 @@ class DistinctText(NamedTuple):
     text: str
     row: Any  # One of those rows, for the model to be asked about.
     vector: Any = None
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it takes in the pool."""
+        return size_of(self.text)
 
 
 def key_of(text: str) -> int:
@@ -60,7 +66,7 @@ class Census(NamedTuple):
 
     rows: int = 0
     texts: int = 0
-    characters: int = 0  # Of all the rows, as far as the student reads them.
+    size: int = 0  # The bytes that all the rows would take in the pool.
 
     @classmethod
     def total_of(cls, parts: Iterable["Census"]) -> "Census":
@@ -68,7 +74,7 @@ class Census(NamedTuple):
 
     @property
     def _pool_size(self) -> float:
-        fitting = _POOL_CHARACTERS * self.rows / max(1, self.characters)
+        fitting = _POOL_BYTES * self.rows / max(1, self.size)
         return min(max(fitting, _SMALLEST_POOL), _LARGEST_POOL)
 
     @property
@@ -83,7 +89,10 @@ class Census(NamedTuple):
             {min(rate, most) for rate in promise.check_rates(self.rows, share, rarest_label)}
         )
 
+    def is_in_pool(self, keys: Any, rows: Any) -> Any:
+        return ranks(keys, rows) < self.rank_limit
+
     def is_drawn(self, keys: Any, rows: Any, share: float) -> Any:
         """Whether each text is in the pool, or may be in the check."""
         in_check = _for_check(keys) >= (1 - self.check_rates(share)[-1]) ** np.asarray(rows)
-        return in_check | (ranks(keys, rows) < self.rank_limit)
+        return in_check | self.is_in_pool(keys, rows)

@@ -1,19 +1,30 @@
 """The student within a table job: which rows it may take, and the records that it gives them."""
 
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from beam_vllm._core import JobRow, Json, Record, Row, RowFault, brief, to_text
+from beam_vllm._core import (
+    ConfigError,
+    JobRow,
+    Json,
+    Record,
+    Row,
+    RowFault,
+    did_you_mean,
+    setting,
+    to_text,
+)
 from beam_vllm._io import ANSWER_COLUMNS
-from beam_vllm._tables.question import ngrams
 from beam_vllm._tables.question.columns import STUDENT, record_for
 from beam_vllm._tables.question.question import Question
-from beam_vllm._tables.question.requests import RequestBuilder
-from beam_vllm._tables.student.promise import RECALL, Agreement
+from beam_vllm._tables.student.check import Checked
+from beam_vllm._tables.student.findings import Findings
+from beam_vllm._tables.student.pool import Lesson
+from beam_vllm._tables.student.promise import Goal
 from beam_vllm._tables.student.sample import Census, DistinctText, key_of
-from beam_vllm._tables.student.training import Checked, Goal, Lesson, NoStudent, train
+from beam_vllm._tables.student.training import NoStudent, fewest_requests, train
 from beam_vllm._tasks import read_choices
 
 # Gives the model's record for each row, in their order.
@@ -22,37 +33,6 @@ AskModel = Callable[[list[JobRow]], list[Record]]
 Embed = Callable[[Sequence[str]], Any]
 # A row that a person settled, and its answer.
 LabelledRow = tuple[Row, Any]
-
-
-class Findings(NamedTuple):
-    """What training came to."""
-
-    asked: int = 0  # The requests that trained and checked the student.
-    reason: str = ""  # Why there is no student, if there is none.
-    agreement: Sequence[float] = ()  # Its value, and the ends of its interval.
-    tokens_per_row: float = 0  # What the model used on rows like those that the student takes.
-    unchecked_labels: Sequence[str] = ()
-
-    def lines(self, taken: int, rows: int) -> Iterator[str]:
-        """Gives the lines for a report. The student took `taken` of the table's `rows`."""
-        if self.reason:
-            yield f"The student took no row in this run, as {self.reason}."
-            return
-        yield (
-            f"The student labelled {taken:,} of {rows:,} rows ({taken / max(1, rows):.0%}), which "
-            f"saved about {taken * self.tokens_per_row:,.0f} tokens. {self.asked:,} of the model's "
-            "answers trained and checked it."
-        )
-        value, low, high = Agreement(*self.agreement)
-        yield (
-            f"By the check, {value:.1%} of the table has the model's label (95% interval: "
-            f"{low:.1%} to {high:.1%})."
-        )
-        if self.unchecked_labels:
-            yield (
-                f"These labels are too rare to check that they keep {RECALL:.0%} of their rows: "
-                f"{brief(list(self.unchecked_labels))}."
-            )
 
 
 class Student:
@@ -70,7 +50,23 @@ class Student:
         self._numbers = {label.strip(): n for n, label in enumerate(self.labels)}
         self._numbers |= {label: n for n, label in enumerate(self.labels)}
         self.share = settings.student_share
-        self._goal = Goal(len(self.labels), self.share, settings.min_confidence or 0)
+        may_miss = self._numbers_of(settings.labels_to_miss)
+        self._goal = Goal(len(self.labels), self.share, settings.min_confidence or 0, may_miss)
+
+    def _numbers_of(self, names: Sequence[str]) -> list[int]:
+        """Returns the numbers of the labels that the user has given up."""
+        if len(names) == 1 and self._number_of(names[0]) < 0:
+            names = names[0].split(",")
+        for name in (name for name in names if self._number_of(name) < 0):
+            raise ConfigError(
+                f"{setting('student_may_miss')} names {name!r}, which is not among the "
+                f"{setting('choices')}.{did_you_mean(name, self.labels)}"
+            )
+        return sorted(set(map(self._number_of, names)))
+
+    def least_share_asked(self, rows: int) -> float:
+        """Returns the share of so many distinct rows that even a perfect student leaves."""
+        return fewest_requests(Census(rows, rows), self._goal) / rows if rows else 1
 
     def text_of(self, item: JobRow) -> DistinctText | None:
         """Returns a row's text, or None if only the model can answer the row, or refuse it."""
@@ -86,7 +82,7 @@ class Student:
         # The student learns the examples' answers, and no row may be helped by its own.
         if self._examples and self._examples.has(text):
             return None
-        return DistinctText(key_of(text), 1, _start_of(text), item, state.vector)
+        return DistinctText(key_of(text), 1, text, item, state.vector)
 
     def trained(
         self,
@@ -105,18 +101,27 @@ class Student:
                 answers[text.key] = record._replace(cells={}, element=None)
             return [self._number_of((record.answer or {}).get("answer")) for record in records]
 
+        given_up = self._names(self._goal.may_miss)
         try:
             checked = train(drawn, census, lambda: self._lessons(corrected, embed), self._goal, ask)
         except NoStudent as reason:
-            return TrainedStudent(Findings(len(answers), str(reason)), answers)
+            costly = self._names(reason.labels)
+            findings = Findings(len(answers), str(reason), costly=costly, given_up=given_up)
+            return TrainedStudent(findings, answers)
         tokens = [_tokens_of(answers[key]) for key in checked.like_taken]
         findings = Findings(
             len(answers),
             agreement=list(checked.agreement),
             tokens_per_row=statistics.fmean(tokens or [0]),
-            unchecked_labels=[self.labels[number] for number in checked.unchecked_labels],
+            costly=self._names(checked.labels.costly),
+            unvouched=self._names(checked.labels.unvouched),
+            unmet=self._names(checked.labels.unmet),
+            given_up=given_up,
         )
         return TrainedStudent(findings, answers, checked)
+
+    def _names(self, numbers: Iterable[int]) -> list[str]:
+        return [self.labels[number] for number in numbers]
 
     def _number_of(self, answer: Any) -> int:
         return self._numbers.get(text := to_text(answer), self._numbers.get(text.strip(), -1))
@@ -133,7 +138,7 @@ class Student:
         known += [(text, number) for text, number in numbered if number >= 0]
         vectors = embed([text for text, _ in known]) if embed else [None] * len(known)
         return [
-            Lesson(_start_of(text), number, vector)
+            Lesson(text, number, vector)
             for (text, number), vector in zip(known, vectors, strict=True)
         ]
 
@@ -177,14 +182,6 @@ class TrainedStudent:
     findings: Findings
     answers: dict[int, Record] = field(repr=False)  # The model's, by their texts' keys.
     checked: Checked | None = None
-
-
-def _start_of(text: str) -> str:
-    """Returns what the classifier reads. Each cell has its share, so that none hides another."""
-    if len(text) <= ngrams.LONGEST_TEXT:
-        return text
-    cells = text.split(RequestBuilder.BETWEEN_CELLS)
-    return "\n".join(cell[: ngrams.LONGEST_TEXT // len(cells)] for cell in cells)
 
 
 def _tokens_of(record: Record) -> int:
