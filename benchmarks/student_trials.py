@@ -14,9 +14,9 @@ import numpy as np
 
 from beam_vllm._tables.student import Census, DistinctText
 from beam_vllm._tables.student.pool import Lesson
-from beam_vllm._tables.student.promise import Goal
+from beam_vllm._tables.student.promise import Goal, NoStudent
 from beam_vllm._tables.student.sample import key_of
-from beam_vllm._tables.student.training import NoStudent, train
+from beam_vllm._tables.student.training import train
 
 SHARE, RECALL = 0.95, 0.8
 

@@ -10,9 +10,13 @@ from beam_vllm._tables.student import promise, rare_labels
 from beam_vllm._tables.student.classifier import Calibration
 from beam_vllm._tables.student.features import Encoded, Encoder
 from beam_vllm._tables.student.pool import Pool
-from beam_vllm._tables.student.promise import Goal
+from beam_vllm._tables.student.promise import Goal, NoStudent
 from beam_vllm._tables.student.rare_labels import Learned
 from beam_vllm._tables.student.sample import DistinctText, rows_in_check
+
+# Even a label that no word shows lets the student take a fifth of the table, and by luck somewhat
+# more. A label that holds it below this share is taken for such a one.
+_TAKEN_BY_CHANCE = 1 / 3
 
 
 class Labels(NamedTuple):
@@ -21,6 +25,7 @@ class Labels(NamedTuple):
     unmet: list[int]  # The model gave them to no text that it was asked about.
     unvouched: list[int]  # It gave them to too few for the check to vouch for their recall.
     costly: list[int]  # The limit of each leaves the model most of the rows that are sure.
+    most_unmet_rows: int  # The most that each unmet label is likely to have.
 
 
 @dataclass(frozen=True)
@@ -59,8 +64,8 @@ def check(
     taught: np.ndarray,
     calibration: Calibration,
     rate: float,
-) -> Checked | None:
-    """Asks the model about each row with the chance `rate`. Returns None if that draws no row.
+) -> Checked:
+    """Asks the model about each row with the chance `rate`. Raises NoStudent if none is safe.
 
     Nothing is learned from here on, so the check is the only look that the promise needs. `taught`
     has the places of the texts from which the student has `learned`.
@@ -68,7 +73,7 @@ def check(
     rows, known = pool.census.rows, pool.rows_by_label(pool.rows)
     in_check = rows_in_check(pool.keys, pool.rows, rate) * ~pool.is_asked
     if not (places := np.flatnonzero(in_check)).size:
-        return None
+        raise NoStudent("too few rows were left to check it")
     pool.ask_about(places)
     encoded = pool.encoder.encode([pool.texts[place] for place in places])
     chances, signs = _judged(learned, calibration, encoded)
@@ -82,6 +87,9 @@ def check(
 
     is_sure = risks[:, 0] < risk_limits[0]
     is_taken = promise.is_taken(risks, risk_limits) & rare_labels.is_usual(signs, sign_limits)
+    costly = promise.costly_labels(risks, risk_limits)
+    if costly and in_check[places[is_taken]].sum() * (1 - rate) / rate < _TAKEN_BY_CHANCE * rows:
+        raise NoStudent.for_labels(costly)
     wrong = pool.rows[places[is_taken & (errors[:, 0] > 0)]]
     return Checked(
         *(pool.encoder, learned, calibration, risk_limits, sign_limits),
@@ -89,7 +97,8 @@ def check(
         Labels(
             unmet=np.flatnonzero(is_rare & (label_rows == 0)).tolist(),
             unvouched=np.flatnonzero(is_rare & (label_rows > 0)).tolist(),
-            costly=promise.costly_labels(risks, risk_limits),
+            costly=costly,
+            most_unmet_rows=promise.most_unmet_rows(rate),
         ),
         pool.keys[places[is_taken]].tolist(),
     )

@@ -8,7 +8,7 @@ from beam_vllm._tables.student.promise import RECALL, Agreement
 
 
 class Findings(NamedTuple):
-    """What training came to. The last four fields list labels by their names."""
+    """What training came to. It knows labels by their names."""
 
     asked: int = 0  # The requests that trained and checked the student.
     reason: str = ""  # Why there is no student, if there is none.
@@ -18,6 +18,7 @@ class Findings(NamedTuple):
     unvouched: Sequence[str] = ()
     unmet: Sequence[str] = ()
     given_up: Sequence[str] = ()
+    most_unmet_rows: int = 0  # The most that each unmet label is likely to have.
 
     def lines(self, taken: int, rows: int) -> Iterator[str]:
         """Gives the lines for a report. The student took `taken` of the table's `rows`."""
@@ -48,7 +49,8 @@ class Findings(NamedTuple):
         if self.unvouched:
             yield f"Too rare for the check: {_listed(self.unvouched)}."
         if self.unmet:
-            yield f"Not met in its sample: {_listed(self.unmet)}."
+            most = f"probably in at most {self.most_unmet_rows:,} rows each"
+            yield f"Not met in its sample, and so {most}: {_listed(self.unmet)}."
         if self.unvouched or self.unmet:
             yield (
                 "Rows that are like those labels, or unlike all that it learned, went to the "

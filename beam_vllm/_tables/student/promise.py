@@ -20,8 +20,25 @@ RECALL = 0.8  # The least share of each label's rows that get that label.
 
 _SHARE_RISK, _RECALL_RISK = 0.045, 0.05  # The chances that the limits fail.
 _RARE_LABEL = 0.01  # The check grows for a label with this share of the table, but no further.
+_ROWS_TO_MEET = 1_000  # So many random rows meet a label with 0.3% of the table, 19 times in 20.
 _MOST_FOR_A_LABEL, _LARGEST_RATE = 0.25, 0.5  # Shares of the table that the check may grow to.
 _LEAST_CONFIDENCE = 0.5  # The promise would often allow a mere guess, which saves little.
+
+
+class NoStudent(Exception):
+    """The message says why the model must answer every row.
+
+    Attributes:
+        labels: The numbers of those that the student could not protect, if that is the reason.
+    """
+
+    labels: Sequence[int] = ()
+
+    @classmethod
+    def for_labels(cls, labels: Sequence[int]) -> "NoStudent":
+        error = cls("it could not protect every label")
+        error.labels = labels
+        return error
 
 
 class Goal(NamedTuple):
@@ -63,17 +80,19 @@ class Goal(NamedTuple):
         return np.maximum(allowed, 0), allowed[1:] < 0
 
 
-def check_rates(rows: int, share: float, rarest_label: float) -> list[float]:
+def check_rates(rows: int, share: float, rarest_label: float, *, has_unmet: bool) -> list[float]:
     """Returns the chances of a row to be in the check that are worth trying, from the lowest.
 
     A larger check costs requests, but lets the student come closer to its budgets of errors.
-    `rarest_label` is the number of rows that the rarest label has.
+    `rarest_label` is the number of rows of the rarest label that has been met, and `has_unmet` says
+    whether any has not.
     """
     usual = 0.36 * (rows / math.sqrt(1 - share)) ** (2 / 3) / rows
     for_share = 1.01 * (1 - _SHARE_RISK ** (1 / (_budget(rows, share) + 1)))
     # The label's size is known only roughly, so plan for one that is smaller.
     budget = _budget(0.6 * max(rarest_label, _RARE_LABEL * rows), RECALL)
-    for_label = min(1 - _RECALL_RISK ** (1 / (budget + 1)), _MOST_FOR_A_LABEL)
+    for_label = max(1 - _RECALL_RISK ** (1 / (budget + 1)), has_unmet * _ROWS_TO_MEET / rows)
+    for_label = min(for_label, _MOST_FOR_A_LABEL)
     rates = np.clip(usual * 1.4 ** np.arange(6), max(for_share, for_label), None)
     return sorted({*np.minimum(rates, _LARGEST_RATE).tolist()})
 
@@ -127,6 +146,11 @@ def limits(risks: np.ndarray, errors: np.ndarray, allowed: np.ndarray, most: flo
 
 def is_taken(risks: np.ndarray, limits: np.ndarray) -> np.ndarray:
     return np.asarray((risks < limits).all(axis=1))
+
+
+def most_unmet_rows(rate: float) -> int:
+    """Returns the most rows that a label is likely to have, if the check drew none of them."""
+    return math.floor(math.log(_RECALL_RISK) / math.log(1 - rate))
 
 
 def costly_labels(risks: np.ndarray, limits: np.ndarray) -> list[int]:

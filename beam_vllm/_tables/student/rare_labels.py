@@ -13,7 +13,7 @@ import numpy as np
 from beam_vllm._tables.student.classifier import Classifier
 from beam_vllm._tables.student.features import Encoded
 from beam_vllm._tables.student.pool import Pool
-from beam_vllm._tables.student.promise import RECALL
+from beam_vllm._tables.student.promise import RECALL, NoStudent
 
 # The shares of the rows that go to the model for their signs, at the least.
 _NOVEL, _NOVEL_IF_ANY_IS_RARE = 0.002, 0.01
@@ -40,13 +40,6 @@ class Learned(NamedTuple):
         return np.column_stack([novelty, self.classifier.scores(encoded.features)])
 
 
-class Unprotected(Exception):
-    """The student cannot tell the rows of these labels from the others."""
-
-    def __init__(self, labels: list[int]) -> None:
-        self.labels = labels
-
-
 def is_usual(signs: np.ndarray, limits: np.ndarray) -> np.ndarray:
     """Says for each row whether all its signs are within their limits."""
     return np.asarray((signs <= limits).all(axis=1))
@@ -71,7 +64,7 @@ def search(pool: Pool, is_rare: np.ndarray) -> tuple[Learned, np.ndarray]:
 def sign_limits(
     pool: Pool, learned: Learned, taught: np.ndarray, is_rare: np.ndarray
 ) -> np.ndarray:
-    """Returns the limits on a row's signs. Raises Unprotected if no limit would do for a label.
+    """Returns the limits on a row's signs. Raises NoStudent if no limit would do for a label.
 
     A label's limit is low enough to have caught most of its known rows, had they not been known.
     `taught` has the places of the texts from which the student has `learned`.
@@ -87,7 +80,7 @@ def sign_limits(
             own = _share_to_catch(needed[pool.labels[known] == label])
             shares[1 + label] = max(shares[1 + label], own)
     if (hidden := np.flatnonzero(shares[1:] > _MOST_LEFT)).size:
-        raise Unprotected(hidden.tolist())
+        raise NoStudent.for_labels(hidden.tolist())
     return _limits(learned.signs(pool.encoded)[others], shares)
 
 

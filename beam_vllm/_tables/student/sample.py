@@ -82,12 +82,13 @@ class Census(NamedTuple):
         """The texts of a lower rank are the pool, from which the student learns."""
         return np.inf if self.texts <= self._pool_size else self._pool_size / self.rows
 
-    def check_rates(self, share: float, rarest_label: float = 0) -> list[float]:
+    def check_rates(
+        self, share: float, rarest_label: float = 0, *, has_unmet: bool = True
+    ) -> list[float]:
         """As `promise.check_rates`, within what memory allows. By default, the highest ones."""
         most = min(self._pool_size, _LARGEST_CHECK) / self.rows
-        return sorted(
-            {min(rate, most) for rate in promise.check_rates(self.rows, share, rarest_label)}
-        )
+        rates = promise.check_rates(self.rows, share, rarest_label, has_unmet=has_unmet)
+        return sorted({min(rate, most) for rate in rates})
 
     def is_in_pool(self, keys: Any, rows: Any) -> Any:
         return ranks(keys, rows) < self.rank_limit

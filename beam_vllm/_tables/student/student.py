@@ -22,9 +22,9 @@ from beam_vllm._tables.question.question import Question
 from beam_vllm._tables.student.check import Checked
 from beam_vllm._tables.student.findings import Findings
 from beam_vllm._tables.student.pool import Lesson
-from beam_vllm._tables.student.promise import Goal
+from beam_vllm._tables.student.promise import Goal, NoStudent
 from beam_vllm._tables.student.sample import Census, DistinctText, key_of
-from beam_vllm._tables.student.training import NoStudent, fewest_requests, train
+from beam_vllm._tables.student.training import fewest_requests, train
 from beam_vllm._tasks import read_choices
 
 # Gives the model's record for each row, in their order.
@@ -117,6 +117,7 @@ class Student:
             unvouched=self._names(checked.labels.unvouched),
             unmet=self._names(checked.labels.unmet),
             given_up=given_up,
+            most_unmet_rows=checked.labels.most_unmet_rows,
         )
         return TrainedStudent(findings, answers, checked)
 

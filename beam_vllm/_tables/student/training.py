@@ -9,7 +9,7 @@ from beam_vllm._tables.student import promise, rare_labels
 from beam_vllm._tables.student.check import Checked, check
 from beam_vllm._tables.student.classifier import Calibration
 from beam_vllm._tables.student.pool import Ask, Lesson, Pool
-from beam_vllm._tables.student.promise import Goal
+from beam_vllm._tables.student.promise import Goal, NoStudent
 from beam_vllm._tables.student.sample import Census, DistinctText
 
 _FEWEST_TEXTS = 500
@@ -22,18 +22,6 @@ _FEWEST_TRIED, _SHARE_TRIED = 1_000, 0.05
 # A small check finds a label's errors early by chance, and that costs more than finding them late
 # saves. So its size is chosen as if they came this many standard deviations early.
 _BAD_LUCK = 1.0
-
-
-class NoStudent(Exception):
-    """The message says why the model must answer every row.
-
-    Attributes:
-        labels: The numbers of those that the student could not protect, if that is the reason.
-    """
-
-    def __init__(self, reason: str, labels: Sequence[int] = ()) -> None:
-        super().__init__(reason)
-        self.labels = labels
 
 
 class _Forecast(NamedTuple):
@@ -65,13 +53,7 @@ def train(
     pool = Pool(drawn, census, lessons(), goal.label_count, ask)
     calibration, forecast = _learn(pool, goal)
     learned, taught = rare_labels.search(pool, forecast.is_rare)
-    try:
-        checked = check(pool, goal, learned, taught, calibration, forecast.check_rate)
-    except rare_labels.Unprotected as error:
-        raise NoStudent("it could not protect every label", error.labels) from None
-    if checked is None:
-        raise NoStudent("too few rows were left to check it")
-    return checked
+    return check(pool, goal, learned, taught, calibration, forecast.check_rate)
 
 
 def fewest_requests(census: Census, goal: Goal) -> float:
@@ -79,7 +61,8 @@ def fewest_requests(census: Census, goal: Goal) -> float:
     if _why_no_student(census, goal):
         return census.texts
     first = _first_sample(census, goal)
-    return first + (census.texts - first) * census.check_rates(goal.share, census.rows)[0]
+    rate = census.check_rates(goal.share, census.rows, has_unmet=False)[0]
+    return first + (census.texts - first) * rate
 
 
 def _why_no_student(census: Census, goal: Goal) -> str | None:
@@ -124,8 +107,9 @@ def _learn(pool: Pool, goal: Goal) -> tuple[Calibration, _Forecast]:
         pool.ask_about(forecast.left_for_model[:size])
 
     if not is_useful:
-        reason = f"after {asked:,} of the model's answers it was sure of too few rows"
-        raise NoStudent(reason, forecast.costly_labels)
+        if forecast.costly_labels:
+            raise NoStudent.for_labels(forecast.costly_labels)
+        raise NoStudent(f"after {asked:,} of the model's answers it was sure of too few rows")
     return calibration, forecast
 
 
@@ -159,5 +143,5 @@ def _forecast(pool: Pool, goal: Goal, chances: np.ndarray) -> _Forecast:
         )
 
     rarest = label_rows[(known > 0) & goal.is_protected].min(initial=census.rows)
-    rates = census.check_rates(goal.share, rarest)
+    rates = census.check_rates(goal.share, rarest, has_unmet=not known[goal.is_protected].all())
     return at_rate(min(rates, key=lambda rate: at_rate(rate, _BAD_LUCK).requests))
