@@ -54,9 +54,8 @@ def _job(load: Load) -> Job:
     if load.job == "questions":
         rows = texts.questions(load.rows, draw, load.documents, load.document_words)
         return Job(rows, "{text}\n\nWhere does {name} live?", choices=texts.HOMES)
-    rows = texts.events(load.rows, draw, load.document_words)
-    if load.job == "hidden":  # What gives the label away comes after all that a student reads.
-        rows = [row | {"text": "{2} {0}{1}".format(*row["text"].partition("."))} for row in rows]
+    make_rows = texts.blank_days if load.job == "hidden" else texts.events
+    rows = make_rows(load.rows, draw, load.document_words)
     if load.job == "embeddings":
         return Job(rows, "{text}")
     return Job(rows, "{text}\nWhich topic is that?", choices=texts.TOPICS)

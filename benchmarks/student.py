@@ -1,11 +1,13 @@
 """What the student saves, from file to file.
 
-python -m benchmarks.student replay --data FOLDER [--embedding_model MODEL]
+python -m benchmarks.student replay --data FOLDER [--reviews CSV] [--embedding_model MODEL]
+python -m benchmarks.student rare --data FOLDER
 python -m benchmarks.student scale --rows 1000000
 python -m benchmarks.student real --data FOLDER --work FOLDER [--peer_rows 300]
 
-`replay` has a fake engine give the labels that are in the data. `scale` runs on the simulated
-engine. `real` runs the command on CLINC, and then vLLM in process. docs/performance.md lists the
+`replay` and `rare` have a fake engine give the labels that are in the data. `scale` runs on the
+simulated engine.
+ `real` runs the command on CLINC, and then vLLM in process. docs/performance.md lists the
 files that the data's folder must hold.
 """
 
@@ -14,11 +16,13 @@ import csv
 import json
 import os
 import random
+import re
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import beam_vllm
@@ -44,44 +48,100 @@ def _asked(rows: list[Row]) -> int:
     return len({row["text"] for row in rows if row["answered_by"] != "student"})
 
 
-def _recorded(folder: Path) -> Iterator[tuple[str, list[Row], Any]]:
-    """Each set's name, its rows with the label that the model `said`, and its choices."""
-    rows = command.read_rows(folder / "clinc-by-smollm3.jsonl")
+def _labelled(path: Path, column: str) -> list[Row]:
+    """Returns a CSV's distinct texts, with its makers' labels as those that the model `said`."""
+    with path.open(newline="", encoding="utf-8") as file:
+        said = {row["text"].strip(): row[column] for row in csv.DictReader(file)}
+    return [{"text": text, "gold": label, "said": label} for text, label in said.items()]
+
+
+def _labels_in(rows: list[Row]) -> list[str]:
+    return sorted({row["gold"] for row in rows})
+
+
+def _recorded(args: argparse.Namespace) -> Iterator[tuple[str, list[Row], Row]]:
+    """Gives each trial's name, its rows with the label that the model `said`, and its settings."""
+    rows = command.read_rows(args.data / "clinc-by-smollm3.jsonl")
     rows = [{"text": row["text"], "gold": row["domain"], "said": row["answer"]} for row in rows]
-    described = json.loads((folder / "clinc-labels.json").read_text())
-    yield "CLINC", rows, described
-    yield "CLINC", rows[:1500], described
+    job = {"choices": json.loads((args.data / "clinc-labels.json").read_text())}
+    yield "CLINC", rows, job
+    yield "CLINC at 0.9", rows, job | {"student": 0.9}
+    yield (
+        "CLINC at 0.9, unprotected",
+        rows,
+        job | {"student": 0.9, "student_may_miss": _labels_in(rows)},
+    )
+    yield "CLINC", rows[:1500], job
     rows = [
         {"text": row["text"], "gold": row["category"], "said": max(chances, key=chances.get)}
-        for row in command.read_rows(folder / "banking-by-smollm3.jsonl")
+        for row in command.read_rows(args.data / "banking-by-smollm3.jsonl")
         for chances in [row["probabilities"]]
     ]
-    yield "Banking77, 12 intents", rows, sorted({row["gold"] for row in rows})
-    with (folder / "banking77-train.csv").open(newline="", encoding="utf-8") as file:
-        rows = [
-            {"text": row["text"], "gold": row["category"], "said": row["category"]}
-            for row in csv.DictReader(file)
-        ]
-    yield "Banking77, its makers' labels", rows, sorted({row["gold"] for row in rows})
+    yield "Banking77, 12 intents", rows, {}
+    yield (
+        "Banking77, its makers' labels",
+        _labelled(args.data / "banking77-train.csv", "category"),
+        {},
+    )
+    yield "CLINC, its makers' labels", _labelled(args.data / "clinc.csv", "domain"), {}
+    for path in args.reviews:
+        yield path.stem, _labelled(path, "label"), {}
+
+
+def _replayed(given: list[Row], draw: int, **settings: Any) -> list[Row]:
+    """Runs a job whose model gives what the rows say. Each `draw` has another sample and check."""
+    said = {row["text"].strip(): row["said"] for row in given}
+    engine = FakeEngine(lambda prompt: said[prompt.rpartition("»")[2].strip()])
+    # A text's hash decides whether it is drawn, and spaces change that but no feature.
+    rows = [row | {"text": row["text"].replace(" ", " " * (draw + 1), 1)} for row in given]
+    said |= {row["text"].strip(): row["said"] for row in rows}
+    job = {"prompt": "»{text}", "choices": _labels_in(given), "student": True} | settings
+    return beam_vllm.run(rows, beam_vllm.VLLMChatModelHandler("recorded", engine=engine), **job)
+
+
+def _least_recall(rows: list[Row]) -> float:
+    labels = {row["said"] for row in rows}
+    return min(_share([row for row in rows if row["said"] == one], "said") for one in labels)
 
 
 def replay(args: argparse.Namespace) -> None:
     embedder = args.embedding_model and beam_vllm.VLLMEmbeddingsModelHandler(args.embedding_model)
-    print("| Set | Rows | Embedder | Fewer requests | Agreement | Least recall | Right | Model's |")
-    for name, given, choices in _recorded(args.data):
-        said = {row["text"].strip(): row["said"] for row in given}
-        engine = FakeEngine(lambda prompt, said=said: said[prompt.rpartition("»")[2].strip()])
-        handler = beam_vllm.VLLMChatModelHandler("recorded", engine=engine)
-        for own in dict.fromkeys([None, embedder]):
-            rows = beam_vllm.run(
-                given, handler, prompt="»{text}", choices=choices, student=True, embedder=own
-            )
-            groups = ([row for row in rows if row["said"] == one] for one in {*said.values()})
-            models = sum(row["said"] == row["gold"] for row in rows) / len(rows)
-            shares = [_share(rows, "said"), min(_share(group, "said") for group in groups)]
-            shares += [_share(rows, "gold"), models]
-            cells = [name, f"{len(rows):,}", str(bool(own)), f"{len(said) / _asked(rows):.2f}x"]
-            print(f"| {' | '.join(cells + [f'{one:.1%}' for one in shares])} |", flush=True)
+    print("| Set | Rows | Fewer requests | Agreement | Least recall | Right | Model's | Missed |")
+    for name, given, settings in _recorded(args):
+        if not re.search(args.only, f"{name} {len(given)}"):
+            continue
+        tables = [_replayed(given, n, embedder=embedder, **settings) for n in range(args.draws)]
+        gains = [len({row["text"] for row in rows}) / _asked(rows) for rows in tables]
+        agreed, recalls = [_share(rows, "said") for rows in tables], [*map(_least_recall, tables)]
+        right = [_share(rows, "gold") for rows in tables]
+        models = [row["said"] == row["gold"] for row in given]
+        cells = [
+            name,
+            f"{len(given):,}",
+            f"{fmean(gains):.2f}x ({min(gains):.2f}–{max(gains):.2f})",
+        ]
+        cells += [f"{fmean(shares):.1%}" for shares in (agreed, recalls, right, models)]
+        share = settings.get("student", 0.95)
+        missed = sum(one < share for one in agreed), sum(one < 0.8 for one in recalls)
+        print(f"| {' | '.join(cells)} | {missed[0]} and {missed[1]} |", flush=True)
+
+
+def rare(args: argparse.Namespace) -> None:
+    """Puts five rows of one intent among all those of 20 others, for each of many intents."""
+    whole, kept, taken = _labelled(args.data / "banking77-train.csv", "category"), [], []
+    for draw, intent in enumerate(_labels_in(whole)[:: args.every]):
+        others = random.Random(draw).sample(
+            [*(one for one in _labels_in(whole) if one != intent)], 20
+        )
+        own = random.Random(draw).sample([row for row in whole if row["gold"] == intent], 5)
+        rows = _replayed([*own, *(row for row in whole if row["gold"] in others)], 0)
+        kept.append(sum(row["answer"] == intent for row in rows[:5]))
+        taken.append(1 - _asked(rows) / len(rows))
+    print(
+        f"In {len(kept)} tables, {sum(kept)} of {5 * len(kept)} rare rows kept their label, and "
+        f"{sum(count < 4 for count in kept)} lost more than one. The student stood back in "
+        f"{taken.count(0)}, and took {fmean(filter(None, taken)):.0%} of the others' rows."
+    )
 
 
 def scale(args: argparse.Namespace) -> None:
@@ -186,11 +246,15 @@ def _in_process(load: Load, prompts: list[str], labels: list[str]) -> tuple[floa
 
 
 def main() -> None:
-    measures = {"replay": replay, "scale": scale, "real": real}
+    measures = {"replay": replay, "rare": rare, "scale": scale, "real": real}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("--data", type=Path, required="scale" not in sys.argv)
     parser.add_argument("--rows", type=int, default=1_000_000, help="the most rows")
+    parser.add_argument("--reviews", type=Path, nargs="*", default=[], help="with text and label")
+    parser.add_argument("--draws", type=int, default=10, help="the runs of each set in a replay")
+    parser.add_argument("--only", default="", help="a regex for the names and sizes of its sets")
+    parser.add_argument("--every", type=int, default=1, help="for rare, try every nth intent")
     parser.add_argument("--embedding_model")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM3-3B")
     parser.add_argument("--work", type=Path, default=Path("student-benchmark"))

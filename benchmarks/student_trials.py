@@ -1,6 +1,6 @@
 """How often the student misses its promise, on simulated tables with a simulated model.
 
-python -m benchmarks.student_trials --trials 1000 easy hard rare sorted duplicates
+python -m benchmarks.student_trials --trials 1000 easy hard rare sorted duplicates hidden
 
 Each trial draws a new table, and runs the real training and check on it. There is no server.
 """
@@ -27,6 +27,7 @@ class Kind(NamedTuple):
     noise: float  # The share of texts that the model labels by chance.
     is_sorted: bool = False
     has_duplicates: bool = False
+    hidden: float = 0  # The share of one more label, which no word shows.
 
 
 # The noise makes the budgets of errors bind, so that a trial can miss.
@@ -36,6 +37,7 @@ KINDS = {
     "rare": Kind((0.58, 0.4, 0.02), 0.6, 0.12),
     "sorted": Kind((0.4, 0.3, 0.3), 0.7, 0.12, is_sorted=True),
     "duplicates": Kind((0.4, 0.3, 0.3), 0.7, 0.12, has_duplicates=True),
+    "hidden": Kind((0.4, 0.3, 0.3), 0.9, 0.03, hidden=0.004),
 }
 _WORDS_OF_A_LABEL, _WORDS_OF_A_TEXT = 8, 3
 
@@ -59,6 +61,7 @@ def table(kind: Kind, size: int, dice: np.random.Generator) -> tuple[list[str], 
     chosen = words[groups * _WORDS_OF_A_LABEL + dice.integers(_WORDS_OF_A_LABEL, size=shape)]
     by_chance = dice.choice(count, size, p=kind.shares)
     labels = np.where(dice.random(size) < kind.noise, by_chance, topics)
+    labels[dice.choice(size, round(kind.hidden * size), replace=False)] = count
     order = np.argsort(labels) if kind.is_sorted else np.arange(size)
     return [f"{' '.join(row)} {n}" for n, row in enumerate(chosen[order].tolist())], labels[order]
 
@@ -77,7 +80,7 @@ def trial(name: str, seed: int, size: int = 3000) -> Result:
         is_asked[places := [one.row for one in chosen]] = True
         return labels[places]
 
-    label_count, census = len(kind.shares), Census(rows.sum(), size, 16 * rows.sum())
+    label_count, census = labels.max() + 1, Census(rows.sum(), size, questions[0].size * rows.sum())
     lessons = [Lesson(f"label {label}", label) for label in range(label_count)]
     try:
         checked = train(questions, census, lambda: lessons, Goal(label_count, SHARE), ask)

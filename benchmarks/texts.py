@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from typing import Any
 
 Row = dict[str, Any]
@@ -53,8 +54,15 @@ def events(count: int, draw: random.Random, padding_words: int = 0) -> list[Row]
     return rows
 
 
+def blank_days(count: int, draw: random.Random, words: int) -> list[Row]:
+    """Texts with no event. Their topics follow from the day's number, so nothing can be learned."""
+    days = (f"On day {n + 1}, {' '.join(draw.choices(_GOODS, k=words))}" for n in range(count))
+    return [{"text": text, "gold_answer": topic_of(text)} for text in days]
+
+
 def topic_of(text: str) -> str:
-    return next(topic for topic, told in _EVENTS.items() for one in told if one in text)
+    shown = (topic for topic, told in _EVENTS.items() for one in told if one in text)
+    return next(shown, None) or random.Random(re.findall(r"day \d+", text)[0]).choice(TOPICS)
 
 
 def questions(count: int, draw: random.Random, documents: int, words: int) -> list[Row]:

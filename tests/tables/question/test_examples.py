@@ -1,5 +1,6 @@
 """Right answers that each prompt shows."""
 
+import itertools
 import json
 import random
 import re
@@ -77,7 +78,38 @@ def test_each_row_is_shown_the_examples_most_like_it_in_any_language(handler, se
         assert str(body["messages"]).count("- loan") == 1
 
 
-def test_a_large_table_gives_the_examples_that_earlier_releases_chose(handler, server):
+@pytest.mark.parametrize("front_end", ["run", "pipeline", "a later question"])
+def test_rows_with_one_nearest_example_begin_alike_and_are_sent_together(
+    front_end, handler, server
+):
+    draw = random.Random(0)
+    words = ["".join(draw.choices("abcdefghijk", k=6)) for _ in range(12)]
+    examples = [{"text": f"{word} " * 10, "topic": "card"} for word in words]
+    rows = [{"text": f"{words[number % 12]} {number}"} for number in range(60)]
+    one_at_a_time = VLLMChatModelHandler("m", engine=handler.model_spec.engine, max_in_flight=1)
+    job = JOB | {"examples": examples, "examples_per_row": 3}
+    if front_end == "pipeline":
+        with pipeline() as p:
+            _ = p | beam.Create(rows) | AddAnswers(one_at_a_time, **job)
+    elif front_end == "run":
+        beam_vllm.run(rows, one_at_a_time, **job)
+    else:
+        prompt, questions = job.pop("prompt"), {"first": {"prompt": "Why?"}, "topic": job}
+        beam_vllm.run(rows, one_at_a_time, prompt=prompt, questions=questions)
+    sent = [texts for texts in map(shown, server.bodies) if len(texts) > 1]
+    assert len(sent) == 60
+    assert all(len(texts) == 4 and texts[-2][:6] == texts[-1][:6] for texts in sent)
+    assert len(list(itertools.groupby(texts[:-1] for texts in sent))) == 12
+
+
+def test_a_rows_prompt_is_the_same_in_any_table(handler, server):
+    answers(["my loan"], handler, examples_per_row=3)
+    answers(["a stolen card", "my loan", "the loan"], handler, examples_per_row=3)
+    alone, among_others = (body for body in server.bodies if shown(body)[-1] == "my loan")
+    assert alone == among_others
+
+
+def test_a_large_table_always_gives_the_same_examples(handler, server):
     """Saved answers depend on them."""
     draw = random.Random(0)
     words = ["card", "loan", "rate", "lost", "stolen", "fee", "贷款", "née"]
@@ -141,7 +173,8 @@ def test_examples_that_all_fit_are_the_same_for_every_row(handler, server):
 
 
 def test_equal_rows_still_share_their_answers(handler, server):
-    assert answers(["a stolen card", "loan interest"] * 20, handler) == ["card", "loan"] * 20
+    texts = ["a stolen card", "loan interest"] * 20
+    assert answers(texts, handler, examples_per_row=4) == ["card", "loan"] * 20
     assert len(server.requests) == 2
 
 
@@ -189,7 +222,8 @@ def test_classify_takes_examples():
 @pytest.mark.parametrize("too_long", ["fail", "truncate"])
 def test_a_long_row_loses_examples_before_text(too_long, handler, server):
     rows = [{"text": "stolen card " * count} for count in (55, 200)]
-    fitted, longer = beam_vllm.run(rows, handler, examples=EXAMPLES, too_long=too_long, **JOB)
+    job = JOB | {"examples": EXAMPLES, "examples_per_row": 4, "too_long": too_long}
+    fitted, longer = beam_vllm.run(rows, handler, **job)
     last = next(shown(b) for b in server.bodies[::-1] if shown(b)[-1] == rows[0]["text"])
     assert 1 < len(last) < 5
     assert (last[-2], fitted["answer"]) == ("my card was stolen", "card")

@@ -5,6 +5,7 @@ import json
 import math
 import random
 import re
+import shutil
 from pathlib import Path
 
 import apache_beam as beam
@@ -168,13 +169,43 @@ def test_the_model_answers_all_where_a_student_cannot(
     assert reason in capsys.readouterr().err
 
 
-def test_a_rare_label_that_cannot_be_learned_is_not_given_up(handler, server):
-    def model(text):
-        return "fraud" if random.Random(text).random() < 0.02 else "card"
+def test_a_pipeline_gives_a_row_its_saved_answer_too(handler, server):
+    beam_vllm.run(table()[:300], handler, checkpoint_dir="saved", **JOB | {"student": False})
+    for name, workers in (("one", 1), ("two", 2)):
+        shutil.copytree("saved", name)
+        server.requests.clear()
+        with pipeline(workers=workers) as p:
+            job = AddAnswers(handler, checkpoint_dir=name, **JOB)
+            answered = Sink((p | beam.Create(table()) | job)[0])
+        by_whom = [by_whom for _, _, by_whom in labels(answered.read())]
+        assert {*by_whom[:300]} == {"m"} and {*by_whom[300:]} == {"m", "student"}
+        assert len(asked(server)) == by_whom[300:].count("m")
 
-    server.intercept = lambda request: answer(request, model(request.prompt))
-    rows = beam_vllm.run(table(2000), handler, **JOB)
-    assert agreement([row for row in rows if model(row["text"]) == "fraud"], model) >= 0.8
+
+def test_it_reads_the_whole_of_a_long_text():
+    dice = random.Random(0)
+    filler = [f"word{number}" for number in range(300)]
+    texts = [f"{' '.join(dice.choices(filler[:9], k=400))} {row['text']}" for row in table(800)]
+    handler = VLLMChatModelHandler("m", engine=FakeEngine(lambda text: label_of(text[-30:])))
+    rows = beam_vllm.run([{"text": text} for text in texts], handler, **JOB)
+    assert agreement(rows, lambda text: label_of(text[-30:])) >= 0.95
+    assert sum(row["answered_by"] == "student" for row in rows) > 200
+
+
+@pytest.mark.parametrize(
+    "clues",
+    [("信用卡", "贷款"), ("บัตร", "สินเชื่อ"), ("कार्ड", "ऋण"), ("💳", "🏠"), ("401", "502"), ("", "")],
+)
+def test_it_serves_any_script(clues):
+    texts = [f"{clues[number % 2]} {number * 7919}" for number in range(700)]
+
+    def model(text):
+        return LABELS[int(text.split()[-1]) % 2]
+
+    handler = VLLMChatModelHandler("m", engine=FakeEngine(model))
+    rows = beam_vllm.run([{"text": text} for text in texts], handler, **JOB)
+    assert agreement(rows, model) >= 0.95
+    assert not all(clues) or sum(row["answered_by"] == "student" for row in rows) > 200
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -182,7 +213,7 @@ def test_the_promise_holds(kind):
     for seed in range(3):
         result = trial(kind, seed)
         assert result.agreement >= 0.95 and result.least_recall >= 0.8
-        assert result.requests < 0.9 * result.texts
+        assert result.requests < 0.9 * result.texts or KINDS[kind].hidden
 
 
 def test_unsure_rows_still_reach_the_fallback(handler, server):
@@ -252,15 +283,29 @@ def test_it_does_not_replace_the_models_own_table_unasked(flags, capsys):
     assert main(f"{flags.removesuffix('--student')} --output out.jsonl".split()) == 0
     assert main(f"{flags} 0.9 --output out.jsonl".split()) == 2
     assert "student differs" in capsys.readouterr().err
-    assert main(f"{flags} --estimate 5".split()) == 0
-    assert "--student" in capsys.readouterr().err
 
 
-def test_a_job_whose_first_rows_all_fail_stops(handler, server):
+def test_an_estimate_reaches_down_to_what_a_student_can_save(handler, server):
+    job = JOB | {"model": "m", "engine": handler.model_spec.engine, "input": table(10_000)}
+    plain = beam_vllm.run_job(estimate=20, **job | {"student": False}).estimate.prompt_tokens
+    report = beam_vllm.run_job(estimate=20, **job)
+    tokens = report.estimate.prompt_tokens
+    assert (tokens.value, tokens.high) == pytest.approx((plain.value, plain.high))
+    assert 0 < tokens.low <= beam_vllm.run_job(**job).prompt_tokens < plain.low / 2
+    assert "sample" in " ".join(report.summary)
+
+    small = beam_vllm.run_job(estimate=20, **job | {"input": table(300)}).estimate.prompt_tokens
+    assert small.low == pytest.approx(small.value)
+
+
+@pytest.mark.parametrize("count", [300, 1200])
+def test_a_job_whose_first_rows_all_fail_stops(count, handler, server):
     server.intercept = lambda request: None if request.is_probe else error(400)
     with pytest.raises(RowError):
-        beam_vllm.run(table(), handler, **JOB)
+        beam_vllm.run(table(count), handler, **JOB)
     assert len(asked(server)) <= 400
+    with pytest.raises(Exception, match="first 100 rows"), pipeline() as p:
+        _ = p | beam.Create(table(count)) | AddAnswers(handler, **JOB)
 
 
 @pytest.mark.parametrize(
@@ -274,6 +319,9 @@ def test_a_job_whose_first_rows_all_fail_stops(handler, server):
         ({"vote": 3}, "vote"),
         ({"answers_per_row": 2}, "answers_per_row"),
         ({"student": 95}, "0.95"),
+        ({"student_may_miss": "frud"}, "frud.*fraud"),
+        ({"student_may_miss": 3}, "list"),
+        ({"student_may_miss": "fraud", "student": False}, "needs student"),
     ],
 )
 def test_settings_that_it_cannot_serve_are_named(settings, named, handler, server):
