@@ -61,20 +61,18 @@ def check(
     pool: Pool,
     goal: Goal,
     learned: Learned,
-    taught: np.ndarray,
     calibration: Calibration,
     rate: float,
 ) -> Checked:
     """Asks the model about each row with the chance `rate`. Raises NoStudent if none is safe.
 
-    Nothing is learned from here on, so the check is the only look that the promise needs. `taught`
-    has the places of the texts from which the student has `learned`.
+    Nothing is learned from here on, so the check is the only look that the promise needs.
     """
     rows, known = pool.census.rows, pool.rows_by_label(pool.rows)
     in_check = rows_in_check(pool.keys, pool.rows, rate) * ~pool.is_asked
     if not (places := np.flatnonzero(in_check)).size:
         raise NoStudent("too few rows were left to check it")
-    pool.ask_about(places)
+    pool.ask_about(places, is_random=True)
     encoded = pool.encoder.encode([pool.texts[place] for place in places])
     chances, signs = _judged(learned, calibration, encoded)
     risks = promise.risks_of(chances)
@@ -83,7 +81,7 @@ def check(
     label_rows = known + pool.rows_by_label(in_check) / rate
     allowed, is_rare = goal.allowed_errors(rows, label_rows, rate)
     risk_limits = promise.limits(risks, errors, allowed, goal.most_risk)
-    sign_limits = rare_labels.sign_limits(pool, learned, taught, is_rare)
+    sign_limits = rare_labels.sign_limits(pool, learned, encoded, is_rare)
 
     is_sure = risks[:, 0] < risk_limits[0]
     is_taken = promise.is_taken(risks, risk_limits) & rare_labels.is_usual(signs, sign_limits)

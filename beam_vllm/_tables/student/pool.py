@@ -30,6 +30,7 @@ class Pool:
     Attributes:
         rows: How many of the table's rows have each text.
         labels: The model's for each text, or -1 if it has given none.
+        is_random: Whether each text was asked about by chance, and not for what it says.
         encoded: The pool's own texts.
         stands_for: How many of the table's texts each of those stands for.
     """
@@ -51,14 +52,15 @@ class Pool:
         self.size = int(np.count_nonzero(rank < census.rank_limit))
         self.stands_for = -1 / np.expm1(-self.rows[: self.size] * census.rank_limit)
         self.labels, self.is_asked = np.full(len(drawn), -1), np.zeros(len(drawn), bool)
+        self.is_random = np.zeros(len(drawn), bool)
         self.encoder, self.encoded = Encoder.fit(self.texts[: self.size], lessons, label_count)
         self._lessons = self.encoder.encode(lessons)
         self._lesson_labels = np.array([one.label for one in lessons])
 
-    def ask_about(self, places: np.ndarray) -> None:
+    def ask_about(self, places: np.ndarray, *, is_random: bool = False) -> None:
         if len(places):
             self.labels[places] = self._ask([self.texts[place] for place in places])
-            self.is_asked[places] = True
+            self.is_asked[places], self.is_random[places] = True, is_random
 
     @property
     def unasked(self) -> np.ndarray:

@@ -27,12 +27,13 @@ _MOST_LEFT = 0.5  # A label that needs a larger share of the rows to go to the m
 class Learned(NamedTuple):
     """What the student has learned from some texts of the pool."""
 
+    places: np.ndarray
     classifier: Classifier
     is_new_word: np.ndarray
 
     @classmethod
     def of(cls, pool: Pool, places: np.ndarray) -> "Learned":
-        return cls(pool.classifier_of(places), pool.new_words_of(places))
+        return cls(places, pool.classifier_of(places), pool.new_words_of(places))
 
     def signs(self, encoded: Encoded) -> np.ndarray:
         """Returns a column for the texts' novelty, and one for their likeness to each label."""
@@ -45,43 +46,38 @@ def is_usual(signs: np.ndarray, limits: np.ndarray) -> np.ndarray:
     return np.asarray((signs <= limits).all(axis=1))
 
 
-def search(pool: Pool, is_rare: np.ndarray) -> tuple[Learned, np.ndarray]:
-    """Asks about the texts with the strongest signs, for as long as that finds rare labels.
-
-    Returns what the student has learned in the end, and the places of the texts that taught it.
-    """
+def search(pool: Pool, is_rare: np.ndarray) -> Learned:
+    """Asks about the texts with the strongest signs, for as long as that finds rare labels."""
     for _ in range(_MOST_SEARCHES):
-        places, unasked = pool.labelled, pool.unasked
-        learned = Learned.of(pool, places)
+        learned, unasked = Learned.of(pool, pool.labelled), pool.unasked
         signs = learned.signs(pool.encoded)[unasked]
         suspects = unasked[~is_usual(signs, _limits(signs, _least_shares(is_rare)))]
         pool.ask_about(suspects)
         if not np.isin(pool.labels[suspects], np.flatnonzero(is_rare)).any():
             break
-    return learned, places
+    return learned
 
 
-def sign_limits(
-    pool: Pool, learned: Learned, taught: np.ndarray, is_rare: np.ndarray
-) -> np.ndarray:
+def sign_limits(pool: Pool, learned: Learned, checked: Encoded, is_rare: np.ndarray) -> np.ndarray:
     """Returns the limits on a row's signs. Raises NoStudent if no limit would do for a label.
 
     A label's limit is low enough to have caught most of its known rows, had they not been known.
-    `taught` has the places of the texts from which the student has `learned`.
+    The `checked` texts stand for all the rows that are left.
     """
-    others = np.setdiff1d(np.arange(pool.size), taught)
     shares = _least_shares(is_rare)
     known = np.flatnonzero(np.isin(pool.labels, np.flatnonzero(is_rare)))
     if len(known):
-        ranks = _unbiased_ranks(pool, learned, taught, others, known)
+        ranks = _unbiased_ranks(pool, learned, checked, known)
         # A row that its novelty sends to the model needs no likeness.
         needed = np.where(ranks[:, 0] < shares[0], 0, ranks[:, 1])
         for label in np.unique(pool.labels[known]):
-            own = _share_to_catch(needed[pool.labels[known] == label])
-            shares[1 + label] = max(shares[1 + label], own)
+            has_it = pool.labels[known] == label
+            # Rows that were picked for their signs rank too well, so the random ones count apart.
+            groups = (needed[has_it], needed[has_it & pool.is_random[known]])
+            shares[1 + label] = max(shares[1 + label], *map(_share_to_catch, groups))
     if (hidden := np.flatnonzero(shares[1:] > _MOST_LEFT)).size:
         raise NoStudent.for_labels(hidden.tolist())
-    return _limits(learned.signs(pool.encoded)[others], shares)
+    return _limits(learned.signs(checked), shares)
 
 
 def _least_shares(is_rare: np.ndarray) -> np.ndarray:
@@ -101,9 +97,9 @@ def _limits(signs: np.ndarray, shares: np.ndarray) -> np.ndarray:
 
 
 def _unbiased_ranks(
-    pool: Pool, learned: Learned, taught: np.ndarray, others: np.ndarray, known: np.ndarray
+    pool: Pool, learned: Learned, checked: Encoded, known: np.ndarray
 ) -> np.ndarray:
-    """Returns the share of the `others` whose signs are as strong as each `known` text's own.
+    """Returns the share of the `checked` texts whose signs are as strong as each `known` one's.
 
     The columns are for novelty, and for likeness to the text's own label. A student knows the texts
     that it has learned, so each of those is scored by another student that was not shown it.
@@ -111,12 +107,13 @@ def _unbiased_ranks(
     encoded = pool.encoder.encode([pool.texts[place] for place in known])
     # The texts of each label are dealt out in turn, so that a fold leaves it most of them.
     turns = np.argsort(np.argsort(pool.labels[known], kind="stable"))
-    folds = np.where(np.isin(known, taught), turns % _FOLDS, -1)
+    folds = np.where(np.isin(known, learned.places), turns % _FOLDS, -1)
     ranks = np.zeros((len(known), 2))
     for fold in np.unique(folds):
         hidden = np.flatnonzero(folds == fold)
-        other = learned if fold < 0 else Learned.of(pool, np.setdiff1d(taught, known[hidden]))
-        own, usual = other.signs(encoded), other.signs(pool.encoded)[others]
+        shown = np.setdiff1d(learned.places, known[hidden])
+        other = learned if fold < 0 else Learned.of(pool, shown)
+        own, usual = other.signs(encoded), other.signs(checked)
         for place in hidden:
             columns = [0, 1 + pool.labels[known[place]]]
             ranks[place] = (usual[:, columns] >= own[place, columns]).mean(axis=0)
@@ -131,6 +128,8 @@ def _share_to_catch(ranks: np.ndarray) -> float:
     """
     from scipy.stats import beta
 
+    if not len(ranks):
+        return 0
     caught = int(np.ceil(RECALL * len(ranks) - 1e-9))
     by_luck = beta.ppf(_RISK, caught, len(ranks) - caught + 1)
     return float(np.sort(ranks)[caught - 1] * RECALL / by_luck)

@@ -52,8 +52,8 @@ def train(
         raise NoStudent("nearly all of the table's rows repeat a few texts")
     pool = Pool(drawn, census, lessons(), goal.label_count, ask)
     calibration, forecast = _learn(pool, goal)
-    learned, taught = rare_labels.search(pool, forecast.is_rare)
-    return check(pool, goal, learned, taught, calibration, forecast.check_rate)
+    learned = rare_labels.search(pool, forecast.is_rare)
+    return check(pool, goal, learned, calibration, forecast.check_rate)
 
 
 def fewest_requests(census: Census, goal: Goal) -> float:
@@ -85,7 +85,7 @@ def _first_sample(census: Census, goal: Goal) -> int:
 def _learn(pool: Pool, goal: Goal) -> tuple[Calibration, _Forecast]:
     """Asks in rounds about the rows that the student would have to leave to the model anyway."""
     texts = pool.census.texts
-    pool.ask_about(np.arange(min(_first_sample(pool.census, goal), pool.size)))
+    pool.ask_about(np.arange(min(_first_sample(pool.census, goal), pool.size)), is_random=True)
     held_out = pool.labelled[pool.labelled < _HELD_OUT]
     if len(held_out) < _HELD_OUT / 4:
         raise NoStudent("the model failed most rows of the first sample")
@@ -128,7 +128,7 @@ def _forecast(pool: Pool, goal: Goal, chances: np.ndarray) -> _Forecast:
         # A limit stands at the first error that is not allowed.
         stops = allowed + 1
         stops[1:] *= np.maximum(1 - bad_luck / np.sqrt(stops[1:]), 0.25)
-        stops[1:][known == 0] = np.inf
+        stops[1:][is_rare] = np.inf  # The chances of a label with so few rows are mere guesses.
         errors = risks * (texts * own_rows * rate)[:, None]
         limits = promise.limits(risks, errors, stops, goal.most_risk)
         is_taken = promise.is_taken(risks, limits)

@@ -121,11 +121,11 @@ def test_a_large_table_always_gives_the_same_examples(handler, server):
     places = {text: place for place, text in enumerate(texts)}
     chosen = {own: [places[text] for text in others] for *others, own in map(shown, server.bodies)}
     assert [chosen[text] for text in asked] == [
-        [68137, 68122, 68123],
-        [2, 573, 55],
+        [6812, 68121, 68123],
+        [573, 55884, 55],
         [61037, 32348, 69000],
-        [1, 0, 31924],
-        [5293, 5498, 5955],
+        [31928, 31926, 31924],
+        [59553, 59555, 5955],
     ]
 
 

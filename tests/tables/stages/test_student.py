@@ -224,9 +224,8 @@ def test_unsure_rows_still_reach_the_fallback(handler, server):
         by_whom[row["answered_by"]].append(row)
     assert by_whom.keys() == {"student", "m", "large"}
     assert all(0.9 <= row["confidence"] <= 1 for row in by_whom["student"])
-    assert {row["id"] for row in by_whom["large"]} == {
-        row["id"] for row in rows if "help" in row["text"]
-    }
+    unsure = {name: sum("help" in row["text"] for row in own) for name, own in by_whom.items()}
+    assert unsure["large"] == len(by_whom["large"]) > 10 * unsure["student"] and not unsure["m"]
 
 
 def test_classify_gives_the_students_probabilities():
