@@ -90,11 +90,10 @@ def _recorded(args: argparse.Namespace) -> Iterator[tuple[str, list[Row], Row]]:
 
 def _replayed(given: list[Row], draw: int, **settings: Any) -> list[Row]:
     """Runs a job whose model gives what the rows say. Each `draw` has another sample and check."""
-    said = {row["text"].strip(): row["said"] for row in given}
-    engine = FakeEngine(lambda prompt: said[prompt.rpartition("»")[2].strip()])
     # A text's hash decides whether it is drawn, and spaces change that but no feature.
     rows = [row | {"text": row["text"].replace(" ", " " * (draw + 1), 1)} for row in given]
-    said |= {row["text"].strip(): row["said"] for row in rows}
+    said = {row["text"].strip(): row["said"] for row in rows}
+    engine = FakeEngine(lambda prompt: said[prompt.rpartition("»")[2].strip()])
     job = {"prompt": "»{text}", "choices": _labels_in(given), "student": True} | settings
     return beam_vllm.run(rows, beam_vllm.VLLMChatModelHandler("recorded", engine=engine), **job)
 

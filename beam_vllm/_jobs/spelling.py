@@ -25,6 +25,8 @@ def as_flags(setting: Setting) -> str:
     name, value, key, shown = _as_a_key(setting)
     if value is False and name in KEYS and KEYS[name].metavar == "":
         return f"--no_{name}"
+    if shown and isinstance(value, list) and name in KEYS and KEYS[name].many == "words":
+        return shlex.join([f"--{name}", *map(str, value)])
     words = [key] if key else []
     if shown and value is not True:
         words.append(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from beam_vllm._core import JobRow, Record, RowError, is_too_long, set_to, setting, spell
 from beam_vllm._tables.display import Display
+from beam_vllm._tables.ends.scan import PromptProfile
 from beam_vllm._tables.ends.sink import Sink
 from beam_vllm._tables.ends.source import Source
 from beam_vllm._tables.local import run_plan
@@ -45,7 +46,7 @@ def estimate(
             (item, sizes[place]) for place, item in enumerate(source.read()) if place in chosen
         ]
     random.shuffle(drawn)
-    measured = _Measurements(plan, drawn, sizes, sink, price)
+    measured = _Measurements(plan, drawn, source.scan.profile, sink, price)
     rows = [item for item, _ in drawn]
     try:
         report = run_plan(plan.on_a_sample(), rows, len(rows), sink, display, timer=measured.note)
@@ -62,14 +63,15 @@ class _Measurements:
         self,
         plan: Plan,
         drawn: Sequence[tuple[JobRow, int]],
-        sizes: Any,
+        profile: PromptProfile,
         sink: Sink,
         price: float | None,
     ) -> None:
         self._plan, self._sink, self._price = plan, sink, price
         self._size_at = {item.row.position: size for item, size in drawn}
-        every = np.repeat(sizes, plan.rows_for_each)
+        every = np.repeat(profile.sizes, plan.rows_for_each)
         self._rows, self._sizes = len(every), every[every >= 0]
+        self._distinct_share = 1 - profile.equal_rows() / max(1, len(self._sizes))
         self._tokens: dict[tuple[int, int], Any] = collections.defaultdict(lambda: np.zeros(2))
         # Stages that share a model's turn run at the same time, so the first stands for them all.
         members = [one for stage in plan.on_a_sample().stages for one in stage.members]
@@ -117,9 +119,9 @@ class _Measurements:
         return replace(report, estimate=figures, text=text, summary=summary)
 
     def _rows_of(self, question: str) -> int:
-        """Returns about how many of the table's rows a question is put to."""
+        """Returns about how many of the table's distinct rows a question is put to."""
         share = min(1, self._of_question[question][0] / len(self._sink.records))
-        return round(share * len(self._sizes))
+        return round(share * self._distinct_share * len(self._sizes))
 
     def _least_share(self) -> float:
         """Returns the share of the tokens that is left if every student takes all that it can."""
@@ -189,8 +191,8 @@ class _Measurements:
         if (share := stage.least_share_asked(rows)) == 1:
             return f"This table is too small for {name} to save anything."
         note = (
-            f"With {name}, the model gets from about {share * rows:,.0f} to all of {rows:,} rows. "
-            "The figures are for all of them, and the low ends are for the fewest."
+            f"With {name}, the model gets from about {share * rows:,.0f} to all of {rows:,} "
+            "distinct rows. The figures are for all of them, and the low ends are for the fewest."
         )
         if rows >= 3 * _STUDENT_TRIAL:
             count = round(_STUDENT_TRIAL * len(self._sizes) / rows)

@@ -1,6 +1,9 @@
 """Refuses the settings of a question that its model's task, or its engine, cannot serve."""
 
-from beam_vllm._core import ConfigError, set_to, setting
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from beam_vllm._core import ConfigError, did_you_mean, must_be, set_to, setting, to_text
 from beam_vllm._tables.question.settings import TableSettings
 from beam_vllm._tasks import ModelSpec, TableOptions, positive_int, read_choices
 from beam_vllm.engines import Endpoint
@@ -67,8 +70,27 @@ def check_student(task: str, settings: TableSettings) -> None:
             )
     if choices is None or len(read_choices(choices).labels) < 2:
         raise ConfigError(f"{student} needs two or more {setting('choices')}, for all the rows.")
+    labels = read_choices(choices).labels
+    for name in (
+        one for one in labels_named(settings.student_may_miss, labels) if one not in labels
+    ):
+        raise ConfigError(
+            f"{setting('student_may_miss')} names {name!r}, which is not among the "
+            f"{setting('choices')}.{did_you_mean(name, labels)}"
+        )
     if (settings.inference_args or {}).get("n", 1) != 1:
         raise ConfigError(f"{student} gives a row one label. Remove {setting('n')}.")
+
+
+def labels_named(given: Any, labels: Sequence[str]) -> list[str]:
+    """Returns the names in `student_may_miss`, as `labels` spell them. A text may list several."""
+    if not isinstance(given, str | Collection | None):
+        raise must_be("student_may_miss", "a label, or a list of them", given)
+    names = [given] if isinstance(given, str) else list(map(to_text, given or ()))
+    known = {label.strip(): label for label in labels}
+    if len(names) == 1 and names[0].strip() not in known:
+        names = names[0].split(",")
+    return sorted({known.get(name.strip(), name) for name in names})
 
 
 def check_can_think(model: ModelSpec, settings: TableSettings) -> None:

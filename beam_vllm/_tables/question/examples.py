@@ -90,8 +90,8 @@ class Examples:
             doubtful = table.doubtful if isinstance(table, GatheredTable) else ()
             refuse_rows(table.name, [f"{place}: {_SEVERAL_ANSWERS}" for place in doubtful])
             items = self._read(table, named, input_columns)
-            if settings.explode:  # Each of another question's items has this one's answer too.
-                items = [example for example, _ in itertools.groupby(items)]
+            # A repeated example teaches nothing new, and would take the place of another.
+            items = list({(one.text, repr(one.answer)): one for one in items}.values())
             identities = np.fromiter((_identity(one.text) for one in items), np.int64)
             # Where two tables have the same text, the later one wins.
             stay = np.isin(self._identities, identities, invert=True)

@@ -16,6 +16,7 @@ from beam_vllm._tables.question.checks import (
     check_can_think,
     check_examples,
     check_student,
+    labels_named,
     table_options,
 )
 from beam_vllm._tables.question.columns import AnswerColumns, ModelRecorder
@@ -123,6 +124,14 @@ class Question:
     def has_form(self) -> bool:
         return not self.settings.request_fields.keys().isdisjoint(("schema", "regex", "choices"))
 
+    @property
+    def labels_to_miss(self) -> list[str]:
+        """The labels that its student need not protect."""
+        if not self.settings.student:
+            return []
+        labels = read_choices(self.settings.request_fields["choices"]).labels
+        return labels_named(self.settings.student_may_miss, labels)
+
     def step_for(self, model: ModelSpec, answered_by: str, **fields: Any) -> Step:
         """Returns the step that puts this question to a model. `fields` are more of the step's."""
         check_can_think(model, self.settings)
@@ -145,7 +154,7 @@ class Question:
         settings, examples = self.settings, self.examples
         own = {name: getattr(settings, name) for name in ("vote", "vote_on", "combine_prompt")}
         own["examples"] = examples and [examples.count, *map(list, examples.items)]
-        own["student"], own["student_may_miss"] = settings.student_share, settings.labels_to_miss
+        own["student"], own["student_may_miss"] = settings.student_share, self.labels_to_miss
         if settings.program:
             values = values_read_by(settings.program)
             # A stored digest may include this package's own names, so none is compared with it.

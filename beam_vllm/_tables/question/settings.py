@@ -6,7 +6,7 @@ import os
 import re
 import runpy
 import sys
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypedDict, TypeVar
 
@@ -22,7 +22,6 @@ from beam_vllm._core import (
     set_to,
     setting,
     spell,
-    to_text,
 )
 from beam_vllm._tasks import AnyOf, ModelLike, positive_int, read_choices
 
@@ -219,8 +218,6 @@ class TableSettings:
         is_share = isinstance(self.student, float) and 0.5 <= self.student < 1
         if not (is_share or isinstance(self.student, bool)):
             raise must_be("student", "a share from 0.5 to under 1, such as 0.95", self.student)
-        if not isinstance(self.student_may_miss, str | Collection | None):
-            raise must_be("student_may_miss", "a label, or a list of them", self.student_may_miss)
         is_described = isinstance(self.choices, Mapping) and any(self.choices.values())
         if is_described and not self.show_form:
             raise ConfigError(
@@ -254,12 +251,6 @@ class TableSettings:
     def student_share(self) -> float:
         """The share of the table that must get the model's label, or 0 if there is no student."""
         return _DEFAULT_SHARE if self.student is True else self.student or 0
-
-    @property
-    def labels_to_miss(self) -> list[str]:
-        """The names in `student_may_miss`, in a fixed order."""
-        given = self.student_may_miss
-        return [given] if isinstance(given, str) else sorted(map(to_text, given or ()))
 
     def is_given(self, name: str) -> bool:
         """Whether it differs from its default. A DataFrame cannot be compared with one."""

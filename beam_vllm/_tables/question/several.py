@@ -13,14 +13,15 @@ from beam_vllm._core import (
     describe,
     did_you_mean,
     fold,
+    listed,
     must_be,
     set_to,
     setting,
 )
-from beam_vllm._tables.question.checks import NOT_FOR_A_STUDENT
+from beam_vllm._tables.question.checks import NOT_FOR_A_STUDENT, labels_named
 from beam_vllm._tables.question.settings import NEEDS, NOT_BESIDE_A_PROGRAM, TableSettings
 from beam_vllm._tables.question.templates import Template
-from beam_vllm._tasks import ModelSpec
+from beam_vllm._tasks import ModelSpec, read_choices
 
 _SETTINGS = [one.name for one in dataclasses.fields(TableSettings)]
 _FOR_THE_WHOLE_JOB = (
@@ -154,6 +155,9 @@ def _can_use(name: str, values: Json, task: str) -> bool:
         return has(*_FORMS, "vote") or task in ("classify", "select")
     if name == "student":
         return has("choices") and not has(*NOT_FOR_A_STUDENT)
+    if name == "student_may_miss" and has("student") and has("choices"):
+        labels = read_choices(listed(values["choices"])).labels
+        return any(one in labels for one in labels_named(values[name], labels))
     if name == "embedder":
         return has("examples", "student")
     if name == "combine_prompt":

@@ -70,4 +70,6 @@ class UseStudent(Stage):
     def findings(
         self, prepared: TrainedStudent, sources: Mapping[str, int], rows: int
     ) -> Iterable[str]:
-        return prepared.findings.lines(sources.get(STUDENT, 0), rows)
+        return prepared.findings.lines(
+            sources.get(STUDENT, 0), rows, is_one_of_several=bool(self.scope)
+        )

@@ -88,6 +88,8 @@ def check(
     costly = promise.costly_labels(risks, risk_limits)
     if costly and in_check[places[is_taken]].sum() * (1 - rate) / rate < _TAKEN_BY_CHANCE * rows:
         raise NoStudent.for_labels(costly)
+    if not is_taken.any():
+        raise NoStudent("the check found too many errors")
     wrong = pool.rows[places[is_taken & (errors[:, 0] > 0)]]
     return Checked(
         *(pool.encoder, learned, calibration, risk_limits, sign_limits),

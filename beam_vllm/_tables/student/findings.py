@@ -1,5 +1,6 @@
 """What came of training a student, in the words of a job's summary."""
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,14 +21,21 @@ class Findings(NamedTuple):
     given_up: Sequence[str] = ()
     most_unmet_rows: int = 0  # The most that each unmet label is likely to have.
 
-    def lines(self, taken: int, rows: int) -> Iterator[str]:
+    def lines(self, taken: int, rows: int, *, is_one_of_several: bool) -> Iterator[str]:
         """Gives the lines for a report. The student took `taken` of the table's `rows`."""
         if self.reason:
             yield f"The student took no row in this run, as {self.reason}."
+        elif not taken:
+            yield "The student took no row in this run, as those it is sure of had saved answers."
         else:
             yield from self._result_lines(taken, rows)
-        if self.costly:
-            advice = set_to("student_may_miss", [*self.given_up, *self.costly])
+        if self.costly and (self.reason or taken):
+            labels = [*self.given_up, *self.costly]
+            advice = set_to("student_may_miss", labels)
+            if is_one_of_several:  # No flag reaches into a question.
+                advice = (
+                    f"this question's student_may_miss to {json.dumps(labels, ensure_ascii=False)}"
+                )
             yield (
                 f"It cannot tell the rows of {_listed(self.costly)} from the others, so it left "
                 f"{'all' if self.reason else 'most'} rows to the model. If such rows may get other "

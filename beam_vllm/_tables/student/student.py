@@ -6,14 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from beam_vllm._core import (
-    ConfigError,
     JobRow,
     Json,
     Record,
     Row,
     RowFault,
-    did_you_mean,
-    setting,
     to_text,
 )
 from beam_vllm._io import ANSWER_COLUMNS
@@ -50,19 +47,8 @@ class Student:
         self._numbers = {label.strip(): n for n, label in enumerate(self.labels)}
         self._numbers |= {label: n for n, label in enumerate(self.labels)}
         self.share = settings.student_share
-        may_miss = self._numbers_of(settings.labels_to_miss)
+        may_miss = sorted(map(self.labels.index, question.labels_to_miss))
         self._goal = Goal(len(self.labels), self.share, settings.min_confidence or 0, may_miss)
-
-    def _numbers_of(self, names: Sequence[str]) -> list[int]:
-        """Returns the numbers of the labels that the user has given up."""
-        if len(names) == 1 and self._number_of(names[0]) < 0:
-            names = names[0].split(",")
-        for name in (name for name in names if self._number_of(name) < 0):
-            raise ConfigError(
-                f"{setting('student_may_miss')} names {name!r}, which is not among the "
-                f"{setting('choices')}.{did_you_mean(name, self.labels)}"
-            )
-        return sorted(set(map(self._number_of, names)))
 
     def least_share_asked(self, rows: int) -> float:
         """Returns the share of so many distinct rows that even a perfect student leaves."""
@@ -112,7 +98,7 @@ class Student:
         findings = Findings(
             len(answers),
             agreement=list(checked.agreement),
-            tokens_per_row=statistics.fmean(tokens or [0]),
+            tokens_per_row=statistics.fmean(tokens),
             costly=self._names(checked.labels.costly),
             unvouched=self._names(checked.labels.unvouched),
             unmet=self._names(checked.labels.unmet),

@@ -172,6 +172,11 @@ def test_examples_that_all_fit_are_the_same_for_every_row(handler, server):
     assert [shown(body)[:-1] for body in server.bodies] == [[r["text"] for r in EXAMPLES]] * 2
 
 
+def test_a_repeated_example_is_shown_once(handler, server):
+    answers(["a loan"], handler, EXAMPLES * 4, examples_per_row=4)
+    assert len({*shown(server.bodies[0])}) == 5
+
+
 def test_equal_rows_still_share_their_answers(handler, server):
     texts = ["a stolen card", "loan interest"] * 20
     assert answers(texts, handler, examples_per_row=4) == ["card", "loan"] * 20

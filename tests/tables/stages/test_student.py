@@ -5,6 +5,7 @@ import json
 import math
 import random
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -282,6 +283,18 @@ def test_it_does_not_replace_the_models_own_table_unasked(flags, capsys):
     assert main(f"{flags.removesuffix('--student')} --output out.jsonl".split()) == 0
     assert main(f"{flags} 0.9 --output out.jsonl".split()) == 2
     assert "student differs" in capsys.readouterr().err
+
+
+def test_the_commands_advice_for_a_hidden_label_can_be_pasted(flags, server, capsys):
+    def model(text):
+        return "fraud" if random.Random(text[::-1]).random() < 0.02 else label_of(text)
+
+    server.intercept = lambda request: answer(request, model(request.prompt))
+    write_jsonl("in.jsonl", table())
+    assert main(f"{flags} --output a.jsonl".split()) == 0
+    (advice,) = re.findall(r"--student_may_miss .*(?=\.)", capsys.readouterr().err)
+    assert main([*f"{flags} --output b.jsonl".split(), *shlex.split(advice)]) == 0
+    assert "student" in {row["answered_by"] for row in read_jsonl("b.jsonl")}
 
 
 def test_an_estimate_reaches_down_to_what_a_student_can_save(handler, server):

@@ -1,6 +1,7 @@
 """The student and the labels that few rows have."""
 
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,7 @@ def table(rare_texts=(), hidden=0, count=5000, seed=0):
 
 def model_of(rows):
     said = {row["text"]: row["said"] for row in rows}
-    return {"model": "m", "engine": FakeEngine(lambda text: said[text.rpartition("»")[2]])}
+    return {"model": "m", "engine": FakeEngine(lambda text: said[re.findall("»(.*)", text)[-1]])}
 
 
 def run(rows, **settings):
@@ -105,3 +106,13 @@ def test_a_user_may_give_a_label_up(tmp_path, monkeypatch):
     # The finished output may have lost rows of those labels, so it is not kept for another job.
     with pytest.raises(beam_vllm.ConfigError, match="student_may_miss"):
         beam_vllm.run_job(input="in.jsonl", output="out.jsonl", **model_of(rows) | JOB)
+
+
+def test_a_default_gives_a_label_up_in_the_questions_that_have_it():
+    rows = table(hidden=20, count=1000)
+    questions = {"topic": {}, "again": {"choices": ["card", "loan"], "when": {"topic": "card"}}}
+    job = JOB | model_of(rows) | {"input": rows, "questions": questions}
+    report = beam_vllm.run_job(student_may_miss="fraud", **job)
+    assert sum(row["topic_answered_by"] == "student" for row in report.table) > 400
+    with pytest.raises(beam_vllm.ConfigError, match="student_may_miss"):
+        beam_vllm.run_job(student_may_miss="frud", **job)
