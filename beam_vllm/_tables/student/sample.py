@@ -13,7 +13,7 @@ import numpy as np
 from beam_vllm._tables.student import promise
 from beam_vllm._tables.student.features import size_of
 
-_POOL_BYTES = 200_000_000
+_POOL_BYTES = 150_000_000
 _SMALLEST_POOL, _LARGEST_POOL = 1_000, 40_000
 _LARGEST_CHECK = 20_000
 
@@ -73,20 +73,22 @@ class Census(NamedTuple):
         return cls(*map(sum, zip(cls(), *parts, strict=True)))
 
     @property
-    def _pool_size(self) -> float:
+    def pool_size(self) -> float:
+        """The most texts that the student learns from, which memory limits."""
         fitting = _POOL_BYTES * self.rows / max(1, self.size)
         return min(max(fitting, _SMALLEST_POOL), _LARGEST_POOL)
 
     @property
     def rank_limit(self) -> float:
         """The texts of a lower rank are the pool, from which the student learns."""
-        return np.inf if self.texts <= self._pool_size else self._pool_size / self.rows
+        is_whole = self.texts <= self.pool_size
+        return np.inf if is_whole else float(-np.log1p(-self.pool_size / self.rows))
 
     def check_rates(
         self, share: float, rarest_label: float = 0, *, has_unmet: bool = True
     ) -> list[float]:
         """As `promise.check_rates`, within what memory allows. By default, the highest ones."""
-        most = min(self._pool_size, _LARGEST_CHECK) / self.rows
+        most = min(self.pool_size, _LARGEST_CHECK) / self.rows
         rates = promise.check_rates(self.rows, share, rarest_label, has_unmet=has_unmet)
         return sorted({min(rate, most) for rate in rates})
 

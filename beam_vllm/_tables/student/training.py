@@ -14,7 +14,7 @@ from beam_vllm._tables.student.sample import Census, DistinctText
 
 _FEWEST_TEXTS = 500
 _FIRST_SAMPLE, _FIRST_FOR_A_LABEL, _LARGEST_FIRST_SAMPLE = 100, 8, 4_000
-_HELD_OUT = 200
+_FEWEST_HELD_OUT, _MOST_HELD_OUT = 200, 1_000
 _SMALLEST_ROUND, _GROWTH, _MOST_LEARNED = 100, 0.3, 20_000
 _LEAST_SAVING = 0.05  # Of the requests.
 # A student that shows no saving is given up once the model has answered this much of the table.
@@ -48,7 +48,7 @@ def train(
     if reason := _why_no_student(census, goal):
         raise NoStudent(reason)
     is_in_pool = census.is_in_pool([one.key for one in drawn], [one.rows for one in drawn])
-    if is_in_pool.sum() < 2 * _HELD_OUT:
+    if is_in_pool.sum() < 2 * _FEWEST_HELD_OUT:
         raise NoStudent("nearly all of the table's rows repeat a few texts")
     pool = Pool(drawn, census, lessons(), goal.label_count, ask)
     calibration, forecast = _learn(pool, goal)
@@ -76,18 +76,25 @@ def _why_no_student(census: Census, goal: Goal) -> str | None:
     return None
 
 
+def _held_out(census: Census) -> int:
+    """Returns how many random texts show the student how often it errs, while it is learning."""
+    return min(
+        max(_FEWEST_HELD_OUT, census.texts // 60), _MOST_HELD_OUT, int(census.pool_size) // 4
+    )
+
+
 def _first_sample(census: Census, goal: Goal) -> int:
     """Returns how many random texts come first. A large table can afford to find rare labels."""
     size = max(_FIRST_SAMPLE, _FIRST_FOR_A_LABEL * goal.label_count, census.texts // 250)
-    return _HELD_OUT + min(size, _LARGEST_FIRST_SAMPLE, census.texts // 3)
+    return _held_out(census) + min(size, _LARGEST_FIRST_SAMPLE, census.texts // 3)
 
 
 def _learn(pool: Pool, goal: Goal) -> tuple[Calibration, _Forecast]:
     """Asks in rounds about the rows that the student would have to leave to the model anyway."""
     texts = pool.census.texts
     pool.ask_about(np.arange(min(_first_sample(pool.census, goal), pool.size)), is_random=True)
-    held_out = pool.labelled[pool.labelled < _HELD_OUT]
-    if len(held_out) < _HELD_OUT / 4:
+    held_out = pool.labelled[pool.labelled < _held_out(pool.census)]
+    if len(held_out) < _FEWEST_HELD_OUT / 4:
         raise NoStudent("the model failed most rows of the first sample")
 
     while True:
@@ -100,7 +107,7 @@ def _learn(pool: Pool, goal: Goal) -> tuple[Calibration, _Forecast]:
         is_useful = forecast.requests < (1 - _LEAST_SAVING) * texts
         is_hopeless = not is_useful and asked > max(_FEWEST_TRIED, _SHARE_TRIED * texts)
         # Only half of those rows, as what they teach may make the other half needless.
-        size = max(_SMALLEST_ROUND, int(_GROWTH * (asked - _HELD_OUT)))
+        size = max(_SMALLEST_ROUND, int(_GROWTH * (asked - len(held_out))))
         size = min(size, len(forecast.left_for_model) // 2, _MOST_LEARNED - asked)
         if size < _SMALLEST_ROUND / 2 or is_hopeless:
             break
