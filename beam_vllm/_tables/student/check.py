@@ -64,7 +64,7 @@ def check(
     calibration: Calibration,
     rate: float,
 ) -> Checked:
-    """Asks the model about each row with the chance `rate`. Raises NoStudent if none is safe.
+    """Asks the model about each row with the chance `rate`. Raises NoStudent if none would do.
 
     Nothing is learned from here on, so the check is the only look that the promise needs.
     """
