@@ -64,8 +64,9 @@ def check(
     calibration: Calibration,
     rate: float,
 ) -> Checked:
-    """Asks the model about each row with the chance `rate`. Raises NoStudent if none would do.
+    """Asks the model about each row with the chance `rate`, and returns the checked student.
 
+    Raises NoStudent if the limits would leave it no rows, or if it cannot protect a label.
     Nothing is learned from here on, so the check is the only look that the promise needs.
     """
     rows, known = pool.census.rows, pool.rows_by_label(pool.rows)

@@ -3,7 +3,7 @@
 A row has two kinds of sign that it may have such a label. One is its likeness to that label: the
 classifier's score, which comes from the label's name, description, examples and known rows. The
 other is its novelty: the share of its content that lies in words that the student has not learned.
-The rows with the strongest signs go to the model. None of this is a proof, as the check is.
+The rows with the strongest signs go to the model. Unlike the check, this proves nothing.
 """
 
 from typing import NamedTuple

@@ -19,8 +19,8 @@ _SMALLEST_ROUND, _GROWTH, _MOST_LEARNED = 100, 0.3, 20_000
 _LEAST_SAVING = 0.05  # Of the requests.
 # A student that shows no saving is given up once the model has answered this much of the table.
 _FEWEST_TRIED, _SHARE_TRIED = 1_000, 0.05
-# A small check finds a label's errors early by chance, and that costs more than finding them late
-# saves. So its size is chosen as if they came this many standard deviations early.
+# By chance, a check may find more of a label's errors than expected, or fewer. Bad luck costs more
+# requests than good luck saves, so the check's size is planned for this many standard deviations.
 _BAD_LUCK = 1.0
 
 
