@@ -1,4 +1,4 @@
-# The image for Dataflow GPU workers. docs/dataflow.md shows how to build and use it.
+# The image for Dataflow GPU workers. docs/guides/dataflow.md shows how to build and use it.
 # A job's launcher must have the Beam and Python versions that are named here.
 FROM apache/beam_python3.12_sdk:2.79.0 AS beam
 

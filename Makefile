@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Pass flags through, as in: make bench ARGS="--model Qwen/Qwen3-8B"
 ARGS ?=
+# The manual's theme gets no fixes after May 2027. It is pinned, so its notice of that is silenced.
+MKDOCS := NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs
 
-.PHONY: demo test test-engines test-platforms lint bench soak install
+.PHONY: demo test test-engines test-platforms lint docs bench soak install
 
 demo: install
 	$(BIN)/python -m beam_vllm.examples.text_completion --output out.txt $(ARGS)
@@ -25,6 +27,11 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/hadolint Dockerfile flex_template/Dockerfile
+	$(MKDOCS) build
+
+docs: install
+	$(BIN)/python scripts/write_settings.py
+	$(MKDOCS) build
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,4 +1,4 @@
-# Builds an image on Cloud Build. docs/dataflow.md gives the command.
+# Builds an image on Cloud Build. docs/guides/dataflow.md gives the command.
 substitutions:
   _DOCKERFILE: Dockerfile  # The workers'. The launcher's is flex_template/Dockerfile.
   _MODEL: ""  # A model to put in the image.

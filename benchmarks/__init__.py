@@ -1,1 +1,1 @@
-"""The benchmarks. docs/performance.md gives their methods."""
+"""The benchmarks. docs/inside/performance.md gives their methods."""

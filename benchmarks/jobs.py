@@ -86,8 +86,9 @@ def _flags(load: Load, job: Job, source: Path, *flags: str) -> list[str]:
         return [*words, "--task=embed"]
     if load.job != "labels" or load.simulated:  # So that a peer's messages are the same as ours.
         words += ["--no_show_form"]
-    if not load.simulated:  # Contenders share a server, but must not share its cache.
-        words += [f"--param=cache_salt=salt{METER.id}"]
+    if not load.simulated:
+        # Contenders and rounds share a server, and must not find each other's rows in its cache.
+        words += [f"--param=cache_salt=salt{METER.id}-{load.round}"]
     if "--task=classify" not in flags:
         words += ["--temperature=0", f"--max_tokens={load.max_tokens}"]
     if job.schema:

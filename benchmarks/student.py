@@ -7,7 +7,7 @@ python -m benchmarks.student real --data FOLDER --work FOLDER [--peer_rows 300]
 
 `replay` and `rare` have a fake engine give the labels that are in the data. `scale` runs on the
 simulated engine.
- `real` runs the command on CLINC, and then vLLM in process. docs/performance.md lists the
+ `real` runs the command on CLINC, and then vLLM in process. docs/inside/performance.md lists the
 files that the data's folder must hold.
 """
 

@@ -7,6 +7,7 @@ from benchmarks.loads import MODEL, Load
 from benchmarks.trial import Contender
 
 _MEDIUM, _LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+_MODERN = "HuggingFaceTB/SmolLM3-3B"
 _EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -75,7 +76,7 @@ def _real_jobs(real: Load, model: str | None, on_gpu: bool) -> dict[str, list[Co
         return replace(real, job=name, model=model or own_model, rows=rows, **others)
 
     extraction = job("extraction", _MEDIUM, 64, max_tokens=96)
-    labels = job("labels", _MEDIUM, 50, max_tokens=8)
+    labels = job("labels", _MODERN, 50, max_tokens=8)
 
     def questions_on(model: str, rows: int, each: int, words: int, context: int, mib: int) -> Load:
         """`each` document has so many questions, and on a CPU the cache has so many `mib`."""

@@ -1,4 +1,4 @@
-# The image of the Flex Template's launcher. docs/dataflow.md shows how to build and use it.
+# The image of the Flex Template's launcher. docs/guides/dataflow.md shows how to build and use it.
 # It only submits a job, so it has no vLLM. Workers run the image of the Dockerfile one folder up.
 # Only Python and Google's launcher come from this image. The packages are pinned below.
 # hadolint ignore=DL3007

@@ -6,6 +6,7 @@ import gzip
 import json
 import os
 import pickle
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import apache_beam as beam
 import psutil
@@ -36,6 +38,16 @@ def shut_down(wait=True):
 
 def launch_in_place_of_vllm(monkeypatch, engine):
     monkeypatch.setattr(VLLM, "launch", lambda _, settings: engine.launch(settings))
+
+
+def run_program(name, *words):
+    """Runs a program of examples/ as the main module, and returns its exit status."""
+    with mock.patch.object(sys, "argv", [name, *map(str, words)]):
+        try:
+            runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        except SystemExit as ending:
+            return ending.code
+    return 0
 
 
 def window_of(handler):

@@ -40,7 +40,7 @@ class AddAnswers(beam.PTransform):
     """Asks a model about each row, and gives the row with the answer's columns.
 
     Rows are dicts or Beam rows, and Beam rows keep a schema. A `(key, row)` keeps its key. The
-    output unpacks to `answered, failures`. docs/tables.md lists the settings and the columns.
+    output unpacks to `answered, failures`. docs/reference/columns.md lists the columns.
 
     Example:
         answered, failures = rows | AddAnswers(chat, prompt="Rate this: {review}", schema=Rating)

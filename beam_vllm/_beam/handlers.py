@@ -1,4 +1,4 @@
-"""The model handlers. docs/handlers.md lists the keywords that they all take."""
+"""The model handlers. docs/reference/handlers.md lists the keywords that they all take."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Publishes a step's counts as Beam metrics. docs/failures.md lists them."""
+"""Publishes a step's counts as Beam metrics. docs/reference/metrics.md lists them."""
 
 import collections
 

@@ -10,7 +10,7 @@ from beam_vllm._io import CORRECTIONS_SUFFIX, Destination
 from beam_vllm._jobs.parser import Parser
 
 
-def main(words: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser(
         prog="beam-vllm evaluate",
         usage="beam-vllm evaluate FILE [FILE ...] [--gold COLUMN] [...]",
@@ -33,11 +33,26 @@ def main(words: list[str]) -> int:
         metavar="FILE",
         help="a table of its own that has the gold, such as a copy of the output with marked rows",
     )
-    add("--match", default="exact", metavar="HOW", help="loose ignores punctuation and spacing")
-    add("--target", type=float, default=0.95, metavar="X", help="a threshold's accuracy (0.95)")
+    add(
+        "--match",
+        default="exact",
+        metavar="HOW",
+        help="exact, or loose to ignore punctuation and spacing",
+    )
+    add(
+        "--target",
+        type=float,
+        default=0.95,
+        metavar="X",
+        help="how often the rows above a confidence threshold must be right (0.95)",
+    )
     add("--report", metavar="FILE.html", help="also write a report with charts")
     add("--json", action="store_true", help="print every figure as JSON")
-    args = parser.parse_intermixed_args(words)
+    return parser
+
+
+def main(words: list[str]) -> int:
+    args = build_parser().parse_intermixed_args(words)
     if args.report is not None and extension(args.report) not in ("html", "htm"):
         raise ConfigError(f"The report {args.report} is a web page, so end its name with .html.")
 

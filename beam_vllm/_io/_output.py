@@ -273,7 +273,7 @@ class Writer:
         return self._files(stats) | stats.summary()
 
     def details(self, stats: Stats) -> Json:
-        return self._files(stats) | stats.details()
+        return self._files(stats) | stats.details() | stats.column_names()
 
     def _files(self, stats: Stats) -> Json:
         failed_file = self.destination.failed_path if stats.first_problems else None

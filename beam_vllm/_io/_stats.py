@@ -200,6 +200,10 @@ class Stats:
         about = {"columns": names, "input_columns": self.cell_names(), "types": types}
         return about | {"exploded": list(self.layout.exploded)}
 
+    def column_names(self) -> Json:
+        """Returns the input's columns and the added ones, as a job's report has them."""
+        return {"input_columns": self.cell_names(), "added_columns": self.added_names()}
+
     def cell_names(self) -> list[str]:
         return _in_order(self.cells)
 

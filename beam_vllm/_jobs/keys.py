@@ -23,7 +23,7 @@ class Key(NamedTuple):
 
     read: Reader
     metavar: str | None  # Names the flag's value. A switch has "", and a key with no flag has None.
-    help: str = ""
+    help: str
     path: PathKind = ""
     many: Literal["", "words", "repeats"] = ""  # The flag takes several words, or only repeats.
     is_optional: bool = False  # The flag may stand without a value, which is then true.
@@ -51,7 +51,7 @@ class FileKeys(TypedDict, total=False):
         readers.tables, "FILE", "files, folders or globs: text, CSV, TSV, JSON, JSON Lines, "
         "Parquet, workbooks, documents or an OpenAI batch", "file", "words")]
     output: Annotated[_Path | None, _text(
-        "FILE", "ends in .jsonl, .json, .csv, .tsv, .parquet, .xlsx or .txt", "file")]
+        "FILE", "the file to write: .jsonl, .json, .csv, .tsv, .parquet, .xlsx or .txt", "file")]
     num_shards: Annotated[int | None, _count("write N files, in no order")]
     limit: Annotated[int | None, _count(
         "use only the first N rows; with no --output, print their answers")]
@@ -101,10 +101,12 @@ class TaskKeys(TypedDict, total=False):
 class SamplingKeys(TypedDict, total=False):
     max_tokens: Annotated[int | None, _count("the longest answer, in tokens")]
     temperature: Annotated[float | None, Key(
-        readers.amount, "X", "0 always takes the likeliest token")]
-    top_p: Annotated[float | None, Key(readers.fraction, "X")]
-    top_k: Annotated[int | None, Key(readers.integer, "N")]
-    seed: Annotated[int | None, Key(readers.integer, "N")]
+        readers.amount, "X", "how freely to sample; 0 always takes the likeliest token")]
+    top_p: Annotated[float | None, Key(
+        readers.fraction, "X", "sample only among the likeliest tokens that add up to this share")]
+    top_k: Annotated[int | None, Key(
+        readers.integer, "N", "sample only among this many of the likeliest tokens")]
+    seed: Annotated[int | None, Key(readers.integer, "N", "the seed of each row's sampling")]
     stop: Annotated[str | Sequence[str] | None, Key(
         readers.texts, "TEXT", "text that ends an answer; repeatable", many="repeats")]
     param: Annotated[_Pairs | None, Key(
@@ -123,7 +125,7 @@ class EngineKeys(TypedDict, total=False):
     tensor_parallel_size: Annotated[int | None, _count("GPUs for one copy of the model")]
     gpu_memory_utilization: Annotated[float | None, Key(
         readers.fraction, "X", "the share of GPU memory to take")]
-    dtype: Annotated[str | None, _text("DTYPE", "such as bfloat16")]
+    dtype: Annotated[str | None, _text("DTYPE", "the weights' number type, such as bfloat16")]
     server_flag: Annotated[_Pairs | None, Key(
         readers.flags, "NAME[=VALUE]",
         "any other flag of the server, such as quantization=fp8; repeatable", many="repeats")]
@@ -140,7 +142,7 @@ class EngineKeys(TypedDict, total=False):
 
 class RunKeys(TypedDict, total=False):
     preview: Annotated[bool | int | None, _optional_count(
-        3, "print the first prompts and stop; no engine starts")]
+        3, "print the first N prompts (3) and stop; no engine starts")]
     estimate: Annotated[bool | int | None, _optional_count(
         1000, "ask a random sample of N rows (1000), print what the whole job would take, and "
         "stop")]

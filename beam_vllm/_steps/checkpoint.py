@@ -1,4 +1,7 @@
-"""A checkpoint's files, and the thread that saves replies to them. See docs/checkpoints.md."""
+"""A checkpoint's files, and the thread that saves replies to them.
+
+docs/inside/checkpoints.md has the format.
+"""
 
 import collections
 import dataclasses

@@ -1,6 +1,6 @@
 """Reads the parts of a checkpoint that earlier releases wrote as if they had today's format.
 
-docs/checkpoints.md describes each format, and tests/data holds a sample of each.
+docs/inside/checkpoints.md describes each format, and tests/data holds a sample of each.
 """
 
 from collections.abc import Iterable

@@ -59,7 +59,7 @@ class Report:
         files: The output's files, if it has any.
         failed_file: The file of the failed and unsure rows, if there are any.
         table: With no output, the rows with their answers. A DataFrame gives one of its kind.
-        input_columns: Those of the `table` that are the input's.
+        input_columns: Those of the output, or of the `table`, that are the input's.
         added_columns: The names of the others, by what each would be called if no name were taken.
         estimate: For `estimate`, what the whole job would take. The counts are then the sample's.
         text: For `preview` and `estimate`, what they show.

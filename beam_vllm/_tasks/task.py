@@ -33,7 +33,7 @@ from beam_vllm._tasks.params import Params
 from beam_vllm._tasks.tokens import Post, single_tokens, tokenizer_body
 from beam_vllm.engines import Engine, Settings
 
-# Left out of checkpoint keys: see docs/checkpoints.md before changing this.
+# Left out of checkpoint keys: see docs/inside/checkpoints.md before changing this.
 _BOOKKEEPING = frozenset({"cache_salt", "priority", "request_id", "session_id", "user"})
 # The standard library's spelling of JSON stays the same from version to version.
 _STABLE_JSON = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False)
@@ -345,7 +345,10 @@ class Task:
         return self._engine.translate(self.route, body) | params.extra_body
 
     def _key(self, prompt: Any, params: Params) -> str:
-        """See docs/checkpoints.md before changing this. Most rows differ only in their prompt."""
+        """Returns a request's key. See docs/inside/checkpoints.md before changing this.
+
+        Most rows differ only in their prompt, so the JSON of the other parts is made once.
+        """
         asked = self._default_key if params is self._defaults else _canonical(self._asked(params))
         before, _, after = asked.rpartition('"prompt":null')
         return _hash(f'{before}"prompt":{_canonical(prompt)}{after}') + self.key_suffix

@@ -31,7 +31,7 @@ _CONSTRAINT_FEATURES = {
     "grammar": "grammar",
     "structural_tag": "structural_tag",
 }
-# Left out of checkpoint keys: see docs/checkpoints.md before changing this.
+# Left out of checkpoint keys: see docs/inside/checkpoints.md before changing this.
 _CAPACITY_FLAGS = frozenset(
     {"max-model-len", "max-num-seqs", "gpu-memory-utilization"}
     | {"tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"}

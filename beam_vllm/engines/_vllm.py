@@ -43,7 +43,7 @@ _PLAIN_SWITCHES = {"disable-log-stats", "headless", "aggregate-engine-logging"}
 _SPIN_COUNT = "3000"
 _MEMORY_FLAGS = ("gpu-memory-utilization", "device-memory-utilization")  # Two names for one.
 _LONGEST_READY_SECONDS = 2_000_000  # It must fit a C int, in milliseconds.
-# Part of checkpoint keys: see docs/checkpoints.md before changing this.
+# Part of checkpoint keys: see docs/inside/checkpoints.md before changing this.
 _ANSWER_FLAGS = frozenset(
     {"chat-template", "chat-template-content-format", "code-revision", "convert", "dtype"}
     | {"default-chat-template-kwargs", "generation-config", "hf-overrides", "logits-processors"}

@@ -23,7 +23,7 @@ class FakeEngine(Engine):
     Args:
         respond: Called in the server's process with each prompt's text (for chat, the last
             message's), and with the request's body too if it takes a second argument. It returns
-            the answer; docs/testing.md lists the other things that it can do. By default the
+            the answer; docs/guides/testing.md lists the other things that it can do. By default the
             prompt is its own answer.
     """
 

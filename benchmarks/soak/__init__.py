@@ -1,1 +1,1 @@
-"""Runs the command through random faults, and checks its output. See docs/failures.md."""
+"""Runs the command through random faults, and checks its output. See docs/inside/performance.md."""

@@ -83,7 +83,7 @@ def test_the_manual_has_a_row_for_all_that_beam_offers():
         *inspect.signature(KeyedModelHandler).parameters,
         *(name for cls in (RunInference, ModelHandler) for name in vars(cls) if name[0] != "_"),
     ]
-    named = re.findall(r"`(\w+)", (ROOT / "docs" / "run-inference.md").read_text())
+    named = re.findall(r"`(\w+)", (ROOT / "docs/reference/run-inference.md").read_text())
     assert set(names) - {*named, "self", "kwargs", "unkeyed", "annotations", "expand"} == set()
 
 

@@ -1,4 +1,4 @@
-"""Runs the commands of docs/command-line.md, on the scripted server in place of a model."""
+"""Runs the commands of docs/guides/command-line.md, on the scripted server in place of a model."""
 
 import re
 import subprocess
@@ -6,7 +6,7 @@ import subprocess
 from tests.http_server import answer
 from tests.support import ROOT, read_jsonl
 
-PAGE = (ROOT / "docs" / "command-line.md").read_text("utf-8")
+PAGE = (ROOT / "docs/guides/command-line.md").read_text("utf-8")
 COMMANDS = [
     command
     for block in re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)

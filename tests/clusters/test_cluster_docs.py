@@ -1,4 +1,4 @@
-"""The snippets of docs/dataflow.md and docs/clusters.md, as far as they go without a cloud."""
+"""The snippets of the guides to Dataflow and Beam YAML, as far as they go without a cloud."""
 
 import inspect
 import json
@@ -23,7 +23,7 @@ from beam_vllm.testing import FakeEngine
 from tests.clusters.portable_cluster import job_service, service_flags
 from tests.support import ROOT, Sink, launch_in_place_of_vllm, main, read_jsonl
 
-DOCS = ROOT / "docs"
+DOCS = ROOT / "docs" / "guides"
 
 
 def snippet(page, language, containing):

@@ -25,7 +25,7 @@ def test_the_boot_program_matches_the_images_python_and_beam():
     assert beam == pins("image.txt")["apache-beam"] == pins("cpu.txt")["apache-beam"]
     assert {"Beam": beam, "Python": python} == IMAGE_VERSIONS
     assert f'gcp = ["apache-beam[gcp]=={beam}"]' in (ROOT / "pyproject.toml").read_text()
-    assert f":beam{beam}-python{python}\n" in (ROOT / "docs/dataflow.md").read_text()
+    assert f":beam{beam}-python{python}\n" in (ROOT / "docs/guides/dataflow.md").read_text()
 
 
 def test_the_image_has_the_makers_vllm_and_its_cuda():

@@ -225,7 +225,7 @@ def test_mistakes_are_refused_at_construction(build, message):
 
 
 def test_the_table_in_the_docs_shows_the_declared_features():
-    page = (ROOT / "docs/engines.md").read_text()
+    page = (ROOT / "docs/reference/engines.md").read_text()
     table = re.search(r"^\| Feature .*?\n\n", page, re.M | re.S)[0].strip().splitlines()
     header, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table)
     documented = {

@@ -1,12 +1,10 @@
 """Tests here run on real vLLM, and share one server: the default one for MODEL."""
 
 import os
-import runpy
-import sys
 
 import pytest
 
-from tests.support import ROOT, program
+from tests.support import program, run_program
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -40,12 +38,11 @@ def model(holder):
 
 
 @pytest.fixture
-def run_example(monkeypatch, capsys):
+def run_example(capsys):
     """Runs a program of examples/ as the main module, and returns what it printed."""
 
-    def run_example(name):
-        monkeypatch.setattr(sys, "argv", [name])
-        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    def run_example(name, *words):
+        assert run_program(name, *words) == 0
         return capsys.readouterr().out
 
     return run_example

@@ -17,7 +17,9 @@ from tests.support import ROOT
 @pytest.mark.engines
 def test_the_tutorial(tmp_path):
     shutil.copy(ROOT / "examples/tickets.csv", tmp_path)
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```sh\n(.*?)```", (ROOT / "docs/start/tutorial.md").read_text(), re.DOTALL
+    )
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     try:
         shell = subprocess.run(

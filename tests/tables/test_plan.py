@@ -36,7 +36,7 @@ def models_asked(server):
 
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_the_manuals_new_stage_needs_only_its_line_in_the_plan(runner, job, server, monkeypatch):
-    page = (ROOT / "docs" / "architecture.md").read_text()
+    page = (ROOT / "docs/inside/architecture.md").read_text()
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], found := {})
     build_plan = module.build_plan
 

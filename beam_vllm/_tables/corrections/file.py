@@ -1,4 +1,7 @@
-"""`NAME.corrections.jsonl`, in which an output's corrections add up. See docs/checkpoints.md."""
+"""`NAME.corrections.jsonl`, in which an output's corrections add up.
+
+docs/inside/checkpoints.md has the format.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -192,5 +192,4 @@ class Sink:
             copies = self._job.input_rows.rows_for_each
             rows = with_answers(table, records, stats, copies, self._job.columns.about_answers())
         stats.all_rows = True
-        columns = {"input_columns": stats.cell_names(), "added_columns": stats.added_names()}
-        return stats.details() | columns | {"table": rows}
+        return stats.details() | stats.column_names() | {"table": rows}

@@ -1,6 +1,6 @@
 """All that is particular to the job records and the outputs of earlier releases.
 
-docs/checkpoints.md describes each format, and tests/data holds a sample of each.
+docs/inside/checkpoints.md describes each format, and tests/data holds a sample of each.
 """
 
 import contextlib

@@ -1,7 +1,7 @@
 """The job's own file of records, from which a later run can keep answers.
 
 People edit an output, and formats change its values, so it is never read back. This file holds
-each answer as it was, with the run that gave it. docs/checkpoints.md has the format.
+each answer as it was, with the run that gave it. docs/inside/checkpoints.md has the format.
 """
 
 import base64

@@ -1,4 +1,4 @@
-"""Remembers how a job first spelled its folders of documents. See docs/checkpoints.md."""
+"""Remembers how a job first spelled its folders of documents. See docs/inside/checkpoints.md."""
 
 import contextlib
 import json

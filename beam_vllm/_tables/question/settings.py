@@ -155,7 +155,8 @@ class TableSettings:
     vote_on: str | None = _setting(
         None, "FIELD", "Vote on this field of the schema, or on the last match of this regex.")
     too_long: Literal["fail", "truncate", "split"] = _setting(
-        "fail", "HOW", "For a prompt that does not fit the context: fail, truncate or split.")
+        "fail", "HOW", "For a prompt that does not fit the context: fail (the default), "
+        "truncate or split.")
     combine_prompt: str | None = _setting(
         None, "TEMPLATE", "For split, a template that joins the pieces' {answers}.")
     program: Any = _setting(

@@ -4,7 +4,7 @@
 `features` and `classifier` are the linear model. `training` decides which texts the model is asked
 about, and `check` then sets the limits on what the student takes, by the statistics in `promise`.
 `rare_labels` sees to the labels that those cannot cover. `student` turns rows into texts and labels
-into records, and `findings` words the summary. docs/student.md describes the method.
+into records, and `findings` words the summary. docs/guides/student.md describes the method.
 """
 
 from beam_vllm._tables.student.sample import Census, DistinctText
