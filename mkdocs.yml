@@ -16,6 +16,7 @@ theme:
   name: material
   font: false # Readers' browsers would fetch the fonts from Google.
   features: [navigation.sections, navigation.footer, content.code.copy]
+extra_css: [docs/site.css]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -33,9 +34,8 @@ plugins:
           paths: [.]
           options:
             extensions: ["scripts/mkdocs_hooks.py:ExamplesAsCode"]
-            docstring_options: {warn_missing_types: false}
+            docstring_options: {ignore_init_summary: true, warn_missing_types: false}
             heading_level: 3
-            inherited_members: true
             members: false
             merge_init_into_class: true
             separate_signature: true

@@ -15,25 +15,26 @@ import pydantic
 import beam_vllm
 
 NAME_THE_TOPIC = "Name the general topic of that text in one to three words. Write nothing else."
-GROUP_THE_TOPICS = """These are the topics of some texts, each with its number of texts:
-
-{topics}
-
-Group them into {count} broad categories that do not overlap, and that together cover them all."""
+GROUP_THE_TOPICS = (
+    "These are the topics of some texts, the commonest first:\n\n{topics}\n\n"
+    "Invent {count} broad categories that do not overlap, and that together cover those topics. "
+    "Do not list the topics."
+)
 
 
 class Category(pydantic.BaseModel):
-    label: str = pydantic.Field(description="One or two words", min_length=1, max_length=30)
-    description: str = pydantic.Field(description="What belongs in it, briefly", max_length=150)
+    label: str = pydantic.Field(description="One or two words", min_length=1)
+    description: str = pydantic.Field(description="One short sentence that says what belongs in it")
 
 
-def topics_of(path: str, column: str, model: str, sample: int) -> collections.Counter[str]:
+def topics_of(args: argparse.Namespace) -> collections.Counter[str]:
     """Has the model name the topic of some random rows, and counts each topic."""
     report = beam_vllm.run_job(
-        model=model,
-        input=path,
-        sample=sample,
-        prompt=f"{{{column}}}\n\n{NAME_THE_TOPIC}",
+        model=args.model,
+        input=args.input,
+        sample=args.sample,
+        checkpoint_dir=f"{args.output}.checkpoint",  # Another try then only groups them anew.
+        prompt=f"{{{args.column}}}\n\n{NAME_THE_TOPIC}",
         regex="[^\n]{1,40}",
         too_long="truncate",
     )
@@ -46,12 +47,13 @@ def topics_of(path: str, column: str, model: str, sample: int) -> collections.Co
 
 def categories_of(topics: collections.Counter[str], model: str, count: int) -> dict[str, str]:
     """Has the model group the topics, and returns each category's description by its label."""
-    listed = "\n".join(f"{topic}: {texts}" for topic, texts in topics.most_common())
+    listed = ", ".join(topic for topic, _ in topics.most_common())
     (row,) = beam_vllm.run(
         [{"topics": listed, "count": count}],
         model,
         prompt=GROUP_THE_TOPICS,
         schema=pydantic.conlist(Category, min_length=count, max_length=count),
+        reask=2,
         max_failure_ratio=0,
     )
     found = {category["label"].lower(): category["description"] for category in row["answer"]}
@@ -65,14 +67,14 @@ if __name__ == "__main__":
     parser.add_argument("--output", required=True, type=Path, help="the JSON file to write")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM3-3B")
     parser.add_argument("--sample", type=int, default=200, help="how many rows to read")
-    parser.add_argument("--categories", type=int, default=6, help="how many to find")
+    parser.add_argument("--categories", type=int, default=5, help="how many to find")
     args = parser.parse_args()
     if args.output.exists():
-        parser.error(f"{args.output} exists, and may hold your edits. Name another file.")
+        parser.error(
+            f"{args.output} exists, and may hold your edits. Delete it, or name another file."
+        )
 
-    topics = topics_of(args.input, args.column, args.model, args.sample)
-    text = json.dumps(
-        categories_of(topics, args.model, args.categories), indent=2, ensure_ascii=False
-    )
+    categories = categories_of(topics_of(args), args.model, args.categories)
+    text = json.dumps(categories, indent=2, ensure_ascii=False)
     args.output.write_text(text + "\n", encoding="utf-8")
     print(text)

@@ -11,7 +11,7 @@ from mkdocs.structure.files import File, Files, InclusionLevel
 
 ROOT = Path(__file__).parents[1]
 # These go into the site as they are. A notebook or a table is then a download.
-AS_THEY_ARE = ["*.md", "docs/**/*.md", "docs/**/*.png", "examples/*.csv", "examples/*.ipynb"]
+AS_THEY_ARE = ["*.md", "docs/**/*.*", "examples/*.csv", "examples/*.ipynb"]
 # Each of these becomes a page that shows its text.
 SHOWN_AS_CODE = [
     *("examples/*.py", "examples/*.yaml", "beam_vllm/examples/text_completion.py"),

@@ -43,7 +43,7 @@ def test_the_categories_come_from_the_topics_and_then_label_the_rows(model):
     def respond(prompt, body):
         if "Name the general topic" in prompt:
             return "Payment." if "charged" in prompt else "parcels"
-        if "Group them" in prompt:
+        if "broad categories" in prompt:
             found = [("Money", "Payments"), ("Café", "Parcels")]
             return json.dumps([{"label": label, "description": text} for label, text in found])
         return "money" if "charged" in prompt else "other"
@@ -52,7 +52,7 @@ def test_the_categories_come_from_the_topics_and_then_label_the_rows(model):
     Path("in.csv").write_text("Text;answer\ncharged twice;a\ncharged again;b\nlate;c\n;d\n")
     words = ["in.csv", "text", "--output=found.json", "--categories=2"]
     assert run_program("find_categories", *words) == 0
-    assert "payment: 2\nparcels: 1\n" in next(one for one in asked() if "Group them" in one)
+    assert "payment, parcels\n" in next(one for one in asked() if "broad categories" in one)
     assert list(json.loads(Path("found.json").read_text())) == ["money", "café", "other"]
     assert run_program("find_categories", *words) == 2  # The file may have been edited.
 

@@ -37,7 +37,7 @@ def build_parser() -> Parser:
         "--match",
         default="exact",
         metavar="HOW",
-        help="exact, or loose to ignore punctuation and spacing",
+        help="with loose, punctuation and spacing are ignored",
     )
     add(
         "--target",

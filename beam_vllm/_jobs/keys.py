@@ -67,8 +67,8 @@ class FileKeys(TypedDict, total=False):
         "words")]
     overwrite: Annotated[bool | None, _switch("replace an output even if something is lost")]
     input_format: Annotated[str | None, _text(
-        "FORMAT", "text, csv, tsv, jsonl, json, parquet, workbook, document for a row for each "
-        "file, or pages for a row for each page of a PDF or an image")]
+        "FORMAT", "one of text, csv, tsv, jsonl, json, parquet and workbook; document for a row "
+        "for each file; or pages for a row for each page of a PDF or an image")]
     page_size: Annotated[int | None, _count("the longer side of a page's image (1536)", "PIXELS")]
     encoding: Annotated[str | None, _text(
         "NAME", "for text that is not UTF-8; Excel's plain CSV is usually cp1252")]
@@ -77,7 +77,7 @@ class FileKeys(TypedDict, total=False):
     header_line: Annotated[int | None, Key(
         readers.integer, "N", "the line of a table's header; 0 for none")]
     quoting: Annotated[Literal["standard", "backslash", "none"] | None, _text(
-        "HOW", "standard if quotes enclose cells, backslash if \\ escapes them, or none")]
+        "HOW", "write standard if quotes enclose cells, backslash if \\ escapes them, or none")]
     sheet: Annotated[str | int | None, Key(
         readers.as_text, "NAME", "a workbook's sheet, by name or by number from 1")]
     formula_guard: Annotated[bool | None, _switch(
@@ -87,8 +87,8 @@ class FileKeys(TypedDict, total=False):
 class TaskKeys(TypedDict, total=False):
     task: Annotated[Literal["generate", "classify", "select", "embed", "rerank"] | None, Key(
         readers.one_of("generate", "classify", "select", "embed", "rerank"), "TASK",
-        "generate (the default), classify (one of --choices, with a confidence), select (the "
-        "likeliest of --choices after a plain prompt), embed or rerank")]
+        "what the model does: generate (the default), classify (one of --choices, with a "
+        "confidence), select (the likeliest of --choices after a plain prompt), embed or rerank")]
     chat: Annotated[bool | None, _switch(
         "use the chat template (the default); --no_chat sends prompts as they are")]
     chat_template: Annotated[_Path | None, _text(
@@ -132,8 +132,9 @@ class EngineKeys(TypedDict, total=False):
     keep_warm: Annotated[str | float | None, Key(
         readers.as_text, "TIME", "keep the server up this long afterwards, such as 15m")]
     engine: Annotated[str | Engine | None, Key(
-        readers.as_text, "NAME", "vllm (the default), sglang, llama_cpp, spyre, aphrodite, "
-        "lightllm, command, a running server's URL, or module:name of an engine object")]
+        readers.as_text, "NAME", "what runs the model: vllm (the default), sglang, llama_cpp, "
+        "spyre, aphrodite, lightllm, command, a running server's URL, or module:name of an engine "
+        "object")]
     engine_arg: Annotated[_Pairs | None, Key(
         readers.pairs, "NAME=VALUE",
         "an argument of the engine, such as python=PATH or api_key_env=NAME; repeatable",
