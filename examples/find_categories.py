@@ -8,6 +8,7 @@ Read and edit that file, and then label every row with `--choices @categories.js
 import argparse
 import collections
 import json
+import sys
 from pathlib import Path
 
 import pydantic
@@ -39,6 +40,8 @@ def topics_of(args: argparse.Namespace) -> collections.Counter[str]:
         too_long="truncate",
     )
     print(report)
+    if not report.answered:
+        sys.exit(f"No row has a topic. The first: {report.first_failure}")
     answer = report.added_columns["answer"]  # It has another name if the input has this one.
     return collections.Counter(
         row[answer].strip(" .").lower() for row in report.table if row.get(answer)
@@ -60,6 +63,16 @@ def categories_of(topics: collections.Counter[str], model: str, count: int) -> d
     return found | {"other": "Anything that fits no other category"}
 
 
+def main(args: argparse.Namespace) -> int:
+    if args.output.exists():
+        sys.exit(f"{args.output} may hold your edits. Delete it, or name another file.")
+    categories = categories_of(topics_of(args), args.model, args.categories)
+    text = json.dumps(categories, indent=2, ensure_ascii=False)
+    args.output.write_text(text + "\n", encoding="utf-8")
+    print(text)
+    return 0
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("input", help="a table in any format that the command reads")
@@ -68,13 +81,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM3-3B")
     parser.add_argument("--sample", type=int, default=200, help="how many rows to read")
     parser.add_argument("--categories", type=int, default=5, help="how many to find")
-    args = parser.parse_args()
-    if args.output.exists():
-        parser.error(
-            f"{args.output} exists, and may hold your edits. Delete it, or name another file."
-        )
-
-    categories = categories_of(topics_of(args), args.model, args.categories)
-    text = json.dumps(categories, indent=2, ensure_ascii=False)
-    args.output.write_text(text + "\n", encoding="utf-8")
-    print(text)
+    try:
+        sys.exit(main(parser.parse_args()))
+    except beam_vllm.BeamVLLMError as error:
+        sys.exit(str(error))

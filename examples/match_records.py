@@ -8,9 +8,10 @@ Embeddings find a few candidates for each record on the left, and the model judg
 
 import argparse
 import sys
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
+from pyarrow import parquet
 from sklearn.neighbors import NearestNeighbors
 
 import beam_vllm
@@ -21,51 +22,60 @@ Record B: {right}
 Are A and B the very same product? The wording may differ, but not the model, size or colour."""
 
 
-def embed(
-    path: str, template: str, model: str, output: str
-) -> tuple[pd.DataFrame, np.ndarray, int]:
-    """Returns a table's own columns, a vector for each row, and how many rows were left out."""
+class Table(NamedTuple):
+    """One side of the pairs. Its columns start with `left_` or `right_`, in its template too."""
+
+    rows: list[dict[str, Any]]
+    vectors: np.ndarray
+    template: str
+    failed_file: str | None  # It holds the records that have no vector.
+
+
+def embed(side: str, path: str, template: str, args: argparse.Namespace) -> Table:
+    output = f"{args.output}.{side}.parquet"
     report = beam_vllm.run_job(
-        model=model, task="embed", input=path, prompt=template, output=output, overwrite=True
+        model=args.embedding_model,
+        task="embed",
+        input=path,
+        prompt=template,
+        output=output,
+        overwrite=True,  # The vectors stay in the checkpoint, so only new records are asked.
     )
-    print(report)
-    table = pd.read_parquet(output)
-    vectors = np.stack(table[report.added_columns["answer"]])
-    return table[report.input_columns], vectors, report.failed
-
-
-def in_pair(template: str, side: str) -> str:
-    """Returns a table's template for a pair, whose columns start with `left_` or `right_`."""
-    return template.replace("{", f"{{{side}_")
+    if not report.answered:
+        sys.exit(str(report))
+    table, columns = parquet.read_table(output), report.input_columns
+    rows = table.select(columns).rename_columns([f"{side}_{name}" for name in columns]).to_pylist()
+    vectors = np.stack(table[report.added_columns["answer"]].to_numpy())
+    return Table(rows, vectors, template.replace("{", f"{{{side}_"), report.failed_file)
 
 
 def main(args: argparse.Namespace) -> int:
-    left, left_vectors, left_failed = embed(
-        args.left_table, args.left, args.embedding_model, f"{args.output}.left.parquet"
-    )
-    right, right_vectors, right_failed = embed(
-        args.right_table, args.right, args.embedding_model, f"{args.output}.right.parquet"
-    )
-    count = min(args.candidates, len(right))
-    search = NearestNeighbors(n_neighbors=count, metric="cosine").fit(right_vectors)
-    nearest = search.kneighbors(left_vectors, return_distance=False)
-
-    sides = [
-        left.loc[left.index.repeat(count)].add_prefix("left_"),
-        right.iloc[nearest.ravel()].add_prefix("right_"),
+    left = embed("left", args.left_table, args.left, args)
+    right = embed("right", args.right_table, args.right, args)
+    search = NearestNeighbors(n_neighbors=min(args.candidates, len(right.rows)), metric="cosine")
+    nearest = search.fit(right.vectors).kneighbors(left.vectors, return_distance=False)
+    pairs = [
+        row | right.rows[place]
+        for row, places in zip(left.rows, nearest, strict=True)
+        for place in places
     ]
+
     report = beam_vllm.run_job(
         model=args.model,
-        input=pd.concat([side.reset_index(drop=True) for side in sides], axis="columns"),
-        prompt=QUESTION.format(left=in_pair(args.left, "left"), right=in_pair(args.right, "right")),
+        input=pairs,
+        prompt=QUESTION.format(left=left.template, right=right.template),
         choices=["yes", "no"],
         answer_column="same",
         confidence=True,
         all_rows=True,
         output=args.output,
+        overwrite=args.overwrite,
     )
     print(report)
-    return 3 if left_failed or right_failed or report.failed else 0
+    left_out = [table.failed_file for table in (left, right) if table.failed_file]
+    for path in left_out:
+        print(f"Some records are in no pair. They are in {path}, with the reasons.")
+    return 3 if left_out or report.failed else 0
 
 
 if __name__ == "__main__":
@@ -78,4 +88,8 @@ if __name__ == "__main__":
     parser.add_argument("--candidates", type=int, default=3, help="for each left record")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM3-3B")
     parser.add_argument("--embedding_model", default="sentence-transformers/all-MiniLM-L6-v2")
-    sys.exit(main(parser.parse_args()))
+    parser.add_argument("--overwrite", action="store_true", help="replace other pairs")
+    try:
+        sys.exit(main(parser.parse_args()))
+    except beam_vllm.BeamVLLMError as error:
+        sys.exit(str(error))

@@ -19,12 +19,17 @@ TEAMS = {
     "repairs": "products that are broken or do not work",
     "accounts": "logging in, passwords and profiles",
 }
+BAD_IDS = sqlalchemy.text("SELECT COUNT(*) - COUNT(DISTINCT id) FROM tickets")
+# Made from a query, the new table's id has the type of the tickets' own.
 CREATE = sqlalchemy.text("""
-    CREATE TABLE IF NOT EXISTS ticket_teams
-    (id BIGINT NOT NULL PRIMARY KEY, team TEXT, confidence FLOAT, error TEXT)""")
+    CREATE TABLE IF NOT EXISTS ticket_teams AS
+    SELECT id, CAST(NULL AS TEXT) AS team, CAST(NULL AS FLOAT) AS confidence,
+        CAST(NULL AS TEXT) AS error
+    FROM tickets WHERE 1 = 0""")
+INDEX = sqlalchemy.text("CREATE UNIQUE INDEX IF NOT EXISTS ticket_teams_id ON ticket_teams (id)")
 # This finds a ticket that was committed late, which a search from the last id or time would miss.
 NEW_TICKETS = sqlalchemy.text("""
-    SELECT id, ticket FROM tickets
+    SELECT id AS id, ticket FROM tickets
     WHERE NOT EXISTS (SELECT 1 FROM ticket_teams WHERE ticket_teams.id = tickets.id)
     LIMIT :rows""")
 INSERT = sqlalchemy.text("INSERT INTO ticket_teams VALUES (:id, :answer, :confidence, :error)")
@@ -32,9 +37,14 @@ NO_VALUES = {"answer": None, "confidence": None, "error": None}
 
 
 def main(model: str, batch_rows: int) -> int:
+    if "DATABASE_URL" not in os.environ:
+        sys.exit("Set DATABASE_URL, such as postgresql+psycopg://user@host/shop.")
     database = sqlalchemy.create_engine(os.environ["DATABASE_URL"], pool_pre_ping=True)
     with database.begin() as connection:
+        if count := connection.scalar(BAD_IDS):
+            sys.exit(f"{count} tickets have no id, or another's. Give each an id of its own.")
         connection.execute(CREATE)
+        connection.execute(INDEX)
 
     done = failed = 0
     while True:
@@ -66,4 +76,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM3-3B")
     parser.add_argument("--batch_rows", type=int, default=10_000, help="saved together")
-    sys.exit(main(**vars(parser.parse_args())))
+    try:
+        sys.exit(main(**vars(parser.parse_args())))
+    except beam_vllm.BeamVLLMError as error:
+        sys.exit(str(error))

@@ -4,21 +4,25 @@ python examples/rerank.py examples/search_hits.csv --output best.jsonl
 """
 
 import argparse
+import collections
+import json
 import sys
-
-import pandas as pd
+from pathlib import Path
 
 import beam_vllm
+from beam_vllm.io import Row
 
 
-def main(hits: str, query: str, passage: str, output: str, model: str, keep: int) -> int:
-    scores = f"{output}.scores.parquet"
+def main(hits: Path, output: Path, model: str, keep: int) -> int:
+    if output.suffix != ".jsonl" or output.resolve() == hits.resolve():
+        sys.exit("--output must be a .jsonl file other than the input.")
+    scores = output.with_suffix(".scores.jsonl")
     report = beam_vllm.run_job(
         model=model,
         task="rerank",
         input=hits,
-        query=f"{{{query}}}",
-        prompt=f"{{{passage}}}",
+        query="{query}",
+        prompt="{passage}",
         output=scores,
         overwrite=True,  # The scores stay in the checkpoint, so only new pairs are asked.
     )
@@ -26,19 +30,25 @@ def main(hits: str, query: str, passage: str, output: str, model: str, keep: int
 
     # A search engine's hits often have a `score` already, and ours then has another name.
     score = report.added_columns["score"]
-    ranked = pd.read_parquet(scores).sort_values([query, score], ascending=[True, False])
-    best = ranked.groupby(query).head(keep)
-    best.to_json(output, orient="records", lines=True, force_ascii=False, date_format="iso")
-    print(f"The best {len(best)} passages are in {output}.")
+    by_query = collections.defaultdict(dict)
+    with scores.open(encoding="utf-8") as lines:
+        for line in lines:
+            row = Row(json.loads(line))  # It finds a column in any case, as a template does.
+            by_query[row["query"]].setdefault(row["passage"], (row[score], line))
+    with output.open("w", encoding="utf-8") as best:
+        for passages in by_query.values():
+            best.writelines(line for _, line in sorted(passages.values(), reverse=True)[:keep])
+    print(f"The best passages for {len(by_query)} queries are in {output}.")
     return 3 if report.failed else 0
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("hits", help="a table with a row for each query and passage")
-    parser.add_argument("--query", default="query", help="the exact name of that column")
-    parser.add_argument("--passage", default="passage", help="the name of that column")
-    parser.add_argument("--output", required=True, help="the JSON Lines file to write")
+    parser.add_argument("hits", type=Path, help="a table with the columns `query` and `passage`")
+    parser.add_argument("--output", required=True, type=Path, help="the .jsonl file to write")
     parser.add_argument("--model", default="cross-encoder/ms-marco-MiniLM-L6-v2")
     parser.add_argument("--keep", type=int, default=3, help="passages for each query")
-    sys.exit(main(**vars(parser.parse_args())))
+    try:
+        sys.exit(main(**vars(parser.parse_args())))
+    except beam_vllm.BeamVLLMError as error:
+        sys.exit(str(error))

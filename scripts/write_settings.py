@@ -15,15 +15,16 @@ INTRODUCTION = """\
 
 # Settings and flags
 
-Each name here is a flag of [`beam-vllm run`](../guides/command-line.md), a key of a
-[job file](../guides/jobs.md) and a keyword of [`run_job`](../guides/python.md#whole-jobs-run_job).
-So `--max_tokens 50` is also `max_tokens: 50` and `max_tokens=50`. Dashes and underscores both work
-in a flag, and `--no_NAME` turns a switch off.
+Each name here is a key of a [job file](../guides/jobs.md), a keyword of
+[`run_job`](../guides/python.md#whole-jobs-run_job) and, unless its row says otherwise, a flag of
+[`beam-vllm run`](../guides/command-line.md). So `--max_tokens 50` is also `max_tokens: 50` and
+`max_tokens=50`. Dashes and underscores both work in a flag, and `--no_NAME` turns a switch off.
 """
 OF_TABLE_JOB = """\
 These *table settings* are also keywords of [`run`](../guides/python.md) and
 [`AddAnswers`](../guides/pipelines.md#rows-with-columns-addanswers), and keys in
-[Beam YAML](../guides/yaml.md), with the same defaults.
+[Beam YAML](../guides/yaml.md), with the same defaults. In those three, `fallback_model` is called
+`fallback`, and sampling goes in `inference_args`.
 """
 # The place in the manual that says more, and the settings that it is about.
 EXPLAINED_IN = {

@@ -41,7 +41,7 @@ def launch_in_place_of_vllm(monkeypatch, engine):
 
 
 def run_program(name, *words):
-    """Runs a program of examples/ as the main module, and returns its exit status."""
+    """Runs a program of examples/ as the main module, and returns what it gave sys.exit."""
     with mock.patch.object(sys, "argv", [name, *map(str, words)]):
         try:
             runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")

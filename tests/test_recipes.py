@@ -13,7 +13,7 @@ from beam_vllm import run_job
 from beam_vllm.engines import VLLM, Endpoint
 from beam_vllm.testing import FakeEngine
 from tests.http_server import Received, Reply
-from tests.support import launch_in_place_of_vllm, read_jsonl, run_program
+from tests.support import launch_in_place_of_vllm, read_jsonl, run_program, write_jsonl
 
 
 @pytest.fixture
@@ -54,7 +54,10 @@ def test_the_categories_come_from_the_topics_and_then_label_the_rows(model):
     assert run_program("find_categories", *words) == 0
     assert "payment, parcels\n" in next(one for one in asked() if "broad categories" in one)
     assert list(json.loads(Path("found.json").read_text())) == ["money", "café", "other"]
-    assert run_program("find_categories", *words) == 2  # The file may have been edited.
+    assert "your edits" in run_program("find_categories", *words)
+    Path("blank.csv").write_text("id,text\n1,\n")
+    assert "No row" in run_program("find_categories", "blank.csv", "text", "--output=none.json")
+    assert (asked(), Path("none.json").exists()) == ([], False)
 
     report = run_job(model="m", input="in.csv", prompt="{text}", choices="@found.json", limit=3)
     assert [row["answer_2"] for row in report.table] == ["money", "money", "other"]
@@ -87,6 +90,12 @@ def test_each_record_is_judged_against_its_nearest_and_only_once(model):
     assert run_program("match_records", *words, "--candidates=2") == 0
     assert len(asked()) == 3  # The mended record's vector, and its two pairs.
 
+    ids = [{"id": 2**53 + 1, "name": "red kettle"}, {"id": None, "name": "blue tent"}]
+    write_jsonl("a.jsonl", ids)
+    assert "overwrite" in run_program("match_records", "a.jsonl", *words[1:], "--candidates=1")
+    assert run_program("match_records", "a.jsonl", *words[1:], "--candidates=1", "--overwrite") == 0
+    assert (asked(), Path("pairs.csv").read_text().count(f"\n{2**53 + 1},red")) == ([], 1)
+
 
 def test_the_best_three_of_each_query_are_kept_by_our_score(server, monkeypatch, tmp_path):
     def score(request):
@@ -98,11 +107,13 @@ def test_the_best_three_of_each_query_are_kept_by_our_score(server, monkeypatch,
     monkeypatch.setattr(Received, "is_probe", False)
     monkeypatch.setattr("beam_vllm.run_job", functools.partial(run_job, engine=engine))
     monkeypatch.chdir(tmp_path)
-    hits = [f"{query},{number},{-number}" for number in (3, 1, 5, 2, 4) for query in "ab"]
+    hits = [f"{query},{number},{-number}" for number in (3, 1, 5, 2, 4, 5) for query in "ab"]
     Path("hits.csv").write_text("\n".join(["Query,passage,score", *hits, "c,7,0"]))
-    assert run_program("rerank", "hits.csv", "--query=Query", "--output=best.jsonl") == 0
+    assert run_program("rerank", "hits.csv", "--output=best.jsonl") == 0
     best = [row["Query"] + row["passage"] for row in read_jsonl("best.jsonl")]
     assert best == ["a5", "a4", "a3", "b5", "b4", "b3", "c7"]
+    assert "--output" in run_program("rerank", "best.jsonl", "--output=./best.jsonl")
+    assert len(read_jsonl("best.jsonl")) == 7
 
 
 def test_each_night_asks_only_about_the_new_tickets(model, monkeypatch):
@@ -125,3 +136,16 @@ def test_each_night_asks_only_about_the_new_tickets(model, monkeypatch):
     late = [*((number, None) for number in range(150)), (499, "charged twice")]
     assert night(*late) == (3, teams | {499: "billing"}, 150, ["charged twice"])
     assert night() == (0, teams | {499: "billing"}, 150, [])
+
+
+def test_a_night_keeps_ids_that_are_text_and_refuses_repeated_ones_unasked(model, monkeypatch):
+    asked = model(lambda prompt, body: "billing")
+    monkeypatch.setenv("DATABASE_URL", "sqlite:///shop.db")
+    with closing(sqlite3.connect("shop.db", isolation_level=None)) as shop:
+        shop.execute("CREATE TABLE tickets (ID TEXT, Ticket TEXT)")
+        for number in ("007", "7"):
+            shop.execute("INSERT INTO tickets VALUES (?, ?)", (number, f"Ticket {number}"))
+            assert (run_program("nightly_sql"), len(asked())) == (0, 1)
+        assert sorted(shop.execute("SELECT id FROM ticket_teams")) == [("007",), ("7",)]
+        shop.execute("INSERT INTO tickets VALUES ('7', 'Again'), (NULL, 'No id')")
+        assert (run_program("nightly_sql")[:9], asked()) == ("2 tickets", [])

@@ -62,9 +62,12 @@ class _UnknownServer(OpenAIDialect):
         self._owner = owner
 
     def _refusal(self, name: str) -> ConfigError:
+        instead = (
+            f"Give a {setting('schema')} with an enum" if name == "choices" else "Leave it out"
+        )
         return ConfigError(
-            f'The {self._owner} engine does not support "{name}" on a plain OpenAI API. Leave '
-            f"it out, or name the server's engine, as in {set_to('dialect', 'vllm')}."
+            f'The {self._owner} engine does not support "{name}" on a plain OpenAI API. {instead}, '
+            f"or name the server's engine, as in {set_to('dialect', 'vllm')}."
         )
 
 

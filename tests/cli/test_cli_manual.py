@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from pathlib import Path
 
 from tests.http_server import answer
 from tests.support import ROOT, read_jsonl
@@ -36,3 +37,12 @@ def test_each_engine_in_the_table_is_accepted(cli):
 def test_each_flag_on_the_page_exists(cli):
     for flag in set(re.findall(r"`(--[a-z_]+)", PAGE)) - {"--help"}:
         assert "There is no flag" not in cli(flag).err
+
+
+def test_a_hosted_api_labels_with_the_schema_that_its_refusal_of_choices_asks_for(cli, server):
+    server.intercept = lambda request: answer(request, '"no"')
+    Path("in.txt").write_text("Is fire cold?")
+    job = f"--model m --engine {server.url} --input in.txt --output out.jsonl"
+    assert "--schema with an enum" in cli(f"{job} --choices yes no").err
+    assert cli(f"{job} {re.search(r'`(--schema [^`]+)`', PAGE)[1]}").status == 0
+    assert read_jsonl("out.jsonl")[0]["answer"] == "no"
