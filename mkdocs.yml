@@ -4,7 +4,7 @@ site_dir: build/site
 use_directory_urls: false
 strict: true
 hooks: [scripts/mkdocs_hooks.py]
-watch: [README.md, beam_vllm, examples]
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, beam_vllm, examples]
 
 validation:
   omitted_files: warn

@@ -90,7 +90,7 @@ def test_the_recipes_as_their_page_gives_them(checkout):
     assert {("004", "B-02"), ("009", "D-72")} <= matches
     assert not [pair for pair in matches if pair[0] == "012"]
     best = [row["passage"] for row in read_jsonl("best.jsonl")]
-    assert len(best) == 6 and "vinegar" in best[0] and "five working days" in best[3]
+    assert len(best) == 6 and "five working days" in best[0] and "vinegar" in best[3]
     with closing(sqlite3.connect("shop.db")) as shop:  # Both tables have `id` and `team`.
         (right,) = shop.execute("SELECT COUNT(*) FROM ticket_teams NATURAL JOIN tickets").fetchone()
     assert right >= 80
