@@ -28,6 +28,7 @@ CREATE = sqlalchemy.text("""
     FROM tickets WHERE 1 = 0""")
 INDEX = sqlalchemy.text("CREATE UNIQUE INDEX IF NOT EXISTS ticket_teams_id ON ticket_teams (id)")
 # This finds a ticket that was committed late, which a search from the last id or time would miss.
+# `AS id` gives that name in lower case, however the table spells it.
 NEW_TICKETS = sqlalchemy.text("""
     SELECT id AS id, ticket FROM tickets
     WHERE NOT EXISTS (SELECT 1 FROM ticket_teams WHERE ticket_teams.id = tickets.id)
