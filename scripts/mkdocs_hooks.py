@@ -53,9 +53,12 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
     """Replaces each `<!-- api: MODULE -->` by the docstrings of that module's public names."""
+    if not _API_MARK.search(markdown):
+        return markdown
+    package = griffe.load("beam_vllm", search_paths=[ROOT], allow_inspection=False)
 
     def entries(mark: re.Match[str]) -> str:
-        module = griffe.load(mark[1], search_paths=[ROOT], allow_inspection=False)
+        module = package.modules_collection[mark[1]]
         names = [str(name) for name in module.exports if not module[str(name)].is_module]
         return "\n\n".join(f"::: {mark[1]}.{name}" for name in names)
 

@@ -2,10 +2,12 @@
 
 import collections
 import contextlib
+import csv
 import gzip
 import json
 import os
 import pickle
+import re
 import runpy
 import subprocess
 import sys
@@ -147,6 +149,16 @@ def infer(rows, handler, **inference_args):
     with pipeline() as p:
         sink = Sink(source(p, list(rows)) | RunInference(handler, inference_args=inference_args))
     return [result.inference for result in sink.read()]
+
+
+def code_blocks(page, language):
+    """Returns the fenced blocks of a Markdown page, whose path starts at the repository's root."""
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"))
+
+
+def read_csv(path="out.csv"):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
 
 
 def read_jsonl(path):

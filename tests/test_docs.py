@@ -14,22 +14,20 @@ import pytest
 
 from beam_vllm.testing import FakeEngine
 from tests.scripted import obey_constraints
-from tests.support import ROOT, launch_in_place_of_vllm
+from tests.support import ROOT, code_blocks, launch_in_place_of_vllm
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-def snippets(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
-@pytest.mark.parametrize("page", [p for p in PAGES if snippets(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if code_blocks(p, "python")], ids=lambda page: page.name
+)
 def test_snippets_run(page, tmp_path, monkeypatch):
     launch_in_place_of_vllm(monkeypatch, FakeEngine(obey_constraints))
     monkeypatch.chdir(tmp_path)
     main = types.ModuleType("__main__")
     monkeypatch.setitem(sys.modules, "__main__", main)
-    for snippet in snippets(page):
+    for snippet in code_blocks(page, "python"):
         exec(compile(snippet, page.name, "exec"), vars(main))
 
 
@@ -39,7 +37,7 @@ def test_the_readme_leads_to_every_page():
 
 
 def test_the_readme_shows_the_example_job_as_it_is():
-    (shown,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (shown,) = code_blocks("README.md", "yaml")
     assert (ROOT / "examples/triage.yaml").read_text().partition("\n")[2] == shown
 
 

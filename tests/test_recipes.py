@@ -1,6 +1,5 @@
 """The recipes of examples/, on a scripted model. tests/real runs them on vLLM."""
 
-import csv
 import functools
 import json
 import sqlite3
@@ -13,7 +12,7 @@ from beam_vllm import run_job
 from beam_vllm.engines import VLLM, Endpoint
 from beam_vllm.testing import FakeEngine
 from tests.http_server import Received, Reply
-from tests.support import launch_in_place_of_vllm, read_jsonl, run_program, write_jsonl
+from tests.support import launch_in_place_of_vllm, read_csv, read_jsonl, run_program, write_jsonl
 
 
 @pytest.fixture
@@ -75,8 +74,7 @@ def test_each_record_is_judged_against_its_nearest_and_only_once(model):
     words = ["a.csv", "b.csv", "--left={name}", "--right={name}", "--output=pairs.csv"]
     words += ["--model=m", "--embedding_model=e"]
     assert run_program("match_records", *words, "--candidates=2") == 3
-    with open("pairs.csv", encoding="utf-8-sig") as file:
-        pairs = [(row["left_id"], row["right_id"], row["same"]) for row in csv.DictReader(file)]
+    pairs = [(row["left_id"], row["right_id"], row["same"]) for row in read_csv("pairs.csv")]
     assert pairs == [
         ("007", "3", "yes"),
         ("007", "4", "no"),

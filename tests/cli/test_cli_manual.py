@@ -5,12 +5,13 @@ import subprocess
 from pathlib import Path
 
 from tests.http_server import answer
-from tests.support import ROOT, read_jsonl
+from tests.support import ROOT, code_blocks, read_jsonl
 
-PAGE = (ROOT / "docs/guides/command-line.md").read_text("utf-8")
+PATH = ROOT / "docs/guides/command-line.md"
+PAGE = PATH.read_text("utf-8")
 COMMANDS = [
     command
-    for block in re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
+    for block in code_blocks(PATH, "sh")
     for command in block.replace("\\\n", "").splitlines()
 ]
 

@@ -14,8 +14,8 @@ from beam_vllm.engines import VLLM, Endpoint
 from beam_vllm.io import ReadRows, WriteRows
 from tests.http_server import answer, error
 from tests.io.documents import pdf, picture
-from tests.support import pipeline, read_jsonl, saved_text
-from tests.tables.several.conftest import read_csv, write_csv
+from tests.support import pipeline, read_csv, read_jsonl, saved_text
+from tests.tables.several.conftest import write_csv
 
 JOB = "--input letters --prompt {text} --temperature 0 --ocr_model eyes"
 TEXTS = {

@@ -21,13 +21,13 @@ from apache_beam.yaml import main as yaml_main
 
 from beam_vllm.testing import FakeEngine
 from tests.clusters.portable_cluster import job_service, service_flags
-from tests.support import ROOT, Sink, launch_in_place_of_vllm, main, read_jsonl
+from tests.support import ROOT, Sink, code_blocks, launch_in_place_of_vllm, main, read_jsonl
 
 DOCS = ROOT / "docs" / "guides"
 
 
 def snippet(page, language, containing):
-    blocks = re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+    blocks = code_blocks(DOCS / page, language)
     (block,) = [block for block in blocks if containing in block]
     return block
 
@@ -186,7 +186,7 @@ def test_cloud_build_gives_docker_what_the_dockerfile_takes(secret, tmp_path):
 
 
 def test_the_shell_snippets_parse():
-    for block in re.findall(r"```sh\n(.*?)```", (DOCS / "dataflow.md").read_text(), re.DOTALL):
+    for block in code_blocks(DOCS / "dataflow.md", "sh"):
         subprocess.run(["bash", "-n"], input=block, text=True, check=True)
 
 

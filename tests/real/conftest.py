@@ -41,8 +41,8 @@ def model(holder):
 def run_example(capsys):
     """Runs a program of examples/ as the main module, and returns what it printed."""
 
-    def run_example(name, *words):
-        assert run_program(name, *words) == 0
+    def run_example(name):
+        assert run_program(name) == 0
         return capsys.readouterr().out
 
     return run_example

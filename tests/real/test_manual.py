@@ -1,6 +1,5 @@
 """The README's commands, the notebook and the recipes, on real vLLM."""
 
-import csv
 import os
 import re
 import shutil
@@ -15,7 +14,7 @@ import nbformat
 import pytest
 from jupyter_client.manager import AsyncKernelManager
 
-from tests.support import ROOT, read_jsonl, run_program
+from tests.support import ROOT, code_blocks, read_csv, read_jsonl, run_program
 
 
 @pytest.fixture
@@ -27,17 +26,8 @@ def checkout(tmp_path, monkeypatch):
     return tmp_path
 
 
-def commands_of(page):
-    return "".join(re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
-
-
-def read_csv(path):
-    with open(path, encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
-
-
 def test_the_readmes_commands_and_its_pipeline(model, checkout):
-    commands = re.sub(r"(?m)^(make|\. \.venv).*", "", commands_of("README.md"))
+    commands = re.sub(r"(?m)^(make|\. \.venv).*", "", "".join(code_blocks("README.md", "sh")))
     subprocess.run(["bash", "-e", "-c", commands], check=True)
     assert re.match(
         r"user: What is the capital of France\? => .*Paris", Path("out.txt").read_text()
@@ -45,7 +35,7 @@ def test_the_readmes_commands_and_its_pipeline(model, checkout):
     teams = [row["answer"] for row in read_csv("triaged.csv")]
     assert len(teams) == 120 and set(teams) <= {"billing", "delivery", "repairs", "accounts"}
 
-    (pipeline,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (pipeline,) = code_blocks("README.md", "python")
     exec(pipeline, {})
     (answers,) = checkout.glob("answers.txt*")
     assert re.match(r"Why is the sky blue\? => \w", answers.read_text())
@@ -81,7 +71,7 @@ def test_the_nightly_job_labels_a_new_ticket(model, checkout, monkeypatch):
 def test_the_recipes_as_their_page_gives_them(checkout):
     """They load SmolLM3-3B, which is too large for `make test`."""
     environment = {name: value for name, value in os.environ.items() if "_CPU_" not in name}
-    commands = commands_of("docs/guides/recipes.md")
+    commands = "".join(code_blocks("docs/guides/recipes.md", "sh"))
     subprocess.run(["bash", "-e", "-c", commands], check=True, env=environment)
 
     billing = [row["answer"] for row in read_csv("labelled.csv") if row["team"] == "billing"]

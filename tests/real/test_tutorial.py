@@ -1,7 +1,6 @@
 """Every command of the tutorial, on real vLLM. Its model needs a server of its own."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -11,15 +10,13 @@ import pandas as pd
 import pytest
 
 import beam_vllm
-from tests.support import ROOT
+from tests.support import ROOT, code_blocks
 
 
 @pytest.mark.engines
 def test_the_tutorial(tmp_path):
     shutil.copy(ROOT / "examples/tickets.csv", tmp_path)
-    blocks = re.findall(
-        r"```sh\n(.*?)```", (ROOT / "docs/start/tutorial.md").read_text(), re.DOTALL
-    )
+    blocks = code_blocks("docs/start/tutorial.md", "sh")
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     try:
         shell = subprocess.run(

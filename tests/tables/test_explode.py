@@ -13,8 +13,8 @@ import pytest
 
 import beam_vllm
 from beam_vllm import AddAnswers, ConfigError, evaluate
-from tests.support import finish, pipeline, read_jsonl, write_jsonl
-from tests.tables.several.conftest import RUNNERS, cells, read_csv, write_csv
+from tests.support import finish, pipeline, read_csv, read_jsonl, write_jsonl
+from tests.tables.several.conftest import RUNNERS, cells, write_csv
 
 
 class Line(pydantic.BaseModel):

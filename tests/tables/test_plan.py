@@ -11,7 +11,7 @@ from beam_vllm.io import ReadRows, WriteRows
 from beam_vllm.testing import FakeEngine
 from tests.cli.models import last_word
 from tests.http_server import error
-from tests.support import ROOT, pipeline, read_jsonl, write_jsonl
+from tests.support import code_blocks, pipeline, read_jsonl, write_jsonl
 
 RUNNERS = [{}, {"runner": "FnApiRunner"}]
 
@@ -36,8 +36,7 @@ def models_asked(server):
 
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_the_manuals_new_stage_needs_only_its_line_in_the_plan(runner, job, server, monkeypatch):
-    page = (ROOT / "docs/inside/architecture.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], found := {})
+    exec(code_blocks("docs/inside/architecture.md", "python")[0], found := {})
     build_plan = module.build_plan
 
     def with_the_line(*arguments, **keywords):

@@ -59,11 +59,6 @@ def triage(request):
     return answer(request, said, logprobs=scored if request.body.get("logprobs") else None)
 
 
-def read_csv(path="out.csv"):
-    with open(path, encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
-
-
 def write_csv(path, rows):
     with open(path, "w", newline="") as file:
         writer = csv.DictWriter(file, rows[0])

@@ -15,7 +15,7 @@ import beam_vllm.yaml
 from beam_vllm import AddAnswers, ConfigError, RowError, VLLMChatModelHandler
 from beam_vllm.engines import Endpoint
 from beam_vllm.io import WriteRows
-from tests.support import finish, main, pipeline, read_jsonl, stream_of
+from tests.support import finish, main, pipeline, read_csv, read_jsonl, stream_of
 from tests.tables.several.conftest import (
     QUESTIONS,
     REFUND,
@@ -23,7 +23,6 @@ from tests.tables.several.conftest import (
     TICKETS,
     cells,
     question_of,
-    read_csv,
     text_of,
     ticket_of,
     triage,

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from beam_vllm import ConfigError, evaluate
-from tests.support import read_jsonl
-from tests.tables.several.conftest import QUESTIONS, RUNNERS, cells, read_csv, triage, write_csv
+from tests.support import read_csv, read_jsonl
+from tests.tables.several.conftest import QUESTIONS, RUNNERS, cells, triage, write_csv
 
 RELEASED = Path(__file__).parents[2] / "data" / "released-records"
 WORKERS = {"runner": "FnApiRunner", "direct_num_workers": 2}

@@ -14,8 +14,8 @@ import pytest
 
 from beam_vllm import BeamVLLMError, ConfigError, run_job
 from tests.http_server import answer, error
-from tests.support import write_jsonl
-from tests.tables.several.conftest import read_csv, write_csv
+from tests.support import read_csv, write_jsonl
+from tests.tables.several.conftest import write_csv
 
 SEQUENCES, STEPS = int(os.environ.get("SEQUENCES", "25")), 12
 NAMES, LABELS = ("topic", "urgent", "refund", "reply"), ["a", "b"]
